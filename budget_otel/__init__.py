@@ -1,0 +1,11 @@
+"""Hard limits for LLM agents, with every charge and refusal visible."""
+
+from budget_otel.budget import Budget
+from budget_otel.context import current_run
+from budget_otel.decorator import traced_budget
+from budget_otel.processor import BudgetSpanProcessor
+from budget_otel.refusal import BudgetExceeded
+from budget_otel.run import Run
+from budget_otel.wiring import setup
+
+__all__ = ["Budget", "BudgetExceeded", "BudgetSpanProcessor", "Run", "current_run", "setup", "traced_budget"]

@@ -1,0 +1,83 @@
+"""`Budget`: a policy, and the handle for its runs and accounts."""
+
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from budget_otel import scope
+from budget_otel.context import current_run
+from budget_otel.policy import Policy
+from budget_otel.run import alive, usage_of
+from budget_otel.stores import Store
+from budget_otel.stores.account import Account
+from budget_otel.telemetry import metrics
+from budget_otel.usage import Usage
+
+_defined: WeakValueDictionary[str, "Budget"] = WeakValueDictionary()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Budget(Policy):
+    """An immutable set of limits, safe to keep at module level. Its name is its identity.
+
+    `tool_calls`, `per_tool` and `repeats` bound tool executions; `model_calls`, `input_tokens`,
+    `output_tokens` and `tokens` bound model requests; `usd` and `seconds` bound both. With no limits
+    a budget only measures, and with `shadow=True` it only reports what it would have refused.
+    """
+
+    _latest: scope.Latest = field(init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "_latest", scope.latest.setdefault(self.name, scope.Latest()))
+        _defined.setdefault(self.name, self)
+        metrics.active.budget(self)
+
+    def run(self) -> scope.RunScope:
+        """Open a run with fresh counts: `with`, `async with`, or as a decorator on an entry point."""
+        return scope.RunScope(self)
+
+    @property
+    def used(self) -> Usage:
+        """This budget's account in the active run; outside a run, in the last finished run that used it."""
+        found = self._find()
+        return usage_of(*found) if found else Usage.of({})
+
+    @property
+    def call_count(self) -> int:
+        """Tool calls plus model calls, in the account that `used` reads."""
+        used = self.used
+        return used.tool_calls + used.model_calls
+
+    def reset(self) -> None:
+        """Clear the account that `used` reads. The run's clock goes on."""
+        if found := self._find():
+            _reset(*found)
+
+    def reset_all(self) -> None:
+        """Clear this budget's accounts in every run of this process."""
+        for reference in alive.valuerefs():
+            if (run := reference()) and (account := run._account_of(self.name)):
+                _reset(account, run._store)
+        if self._latest.found:
+            _reset(*self._latest.found)
+
+    def _find(self) -> tuple[Account, Store] | None:
+        active = current_run()
+        if active is None:
+            return self._latest.found
+        for run in active._outward():
+            if account := run._account_of(self.name):
+                return account, run._store
+        return None
+
+
+def _reset(account: Account, store: Store) -> None:
+    store.reset(account)
+    account.marks = dict(account.policy._marks)
+
+
+def declare_all() -> None:
+    """Give every budget its series, at 0, in the active registry."""
+    for reference in _defined.valuerefs():
+        if budget := reference():
+            metrics.active.budget(budget)

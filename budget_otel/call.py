@@ -1,0 +1,168 @@
+"""One wrapped call: its admission, its span and its metrics."""
+
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, Tracer, get_current_span, set_span_in_context
+
+from budget_otel import gate, names, settings, telemetry
+from budget_otel.activity import Activity, Args, Kwargs
+from budget_otel.context import RUN
+from budget_otel.policy import Policy
+from budget_otel.refusal import BudgetExceeded, Refusal
+from budget_otel.repeats import Fingerprinter
+from budget_otel.run import Run
+from budget_otel.scope import close, unscoped
+from budget_otel.stores.account import Account, Denial
+from budget_otel.telemetry import metrics, spans
+from budget_otel.usage import TOOL, plain
+
+
+class Tool:
+    """What all the calls of one wrapped function have in common."""
+
+    def __init__(
+        self,
+        name: str,
+        policies: Sequence[Policy] = (),
+        price: int = 0,
+        function: Callable[..., Any] | None = None,
+    ) -> None:
+        self.name = name
+        self.key = "tool", name
+        self.policies = policies
+        self.amounts = {"tool_calls": 1, **({"usd": price} if price else {}), TOOL + name: 1}
+        self.cost = plain("usd", price)
+        self.counts_repeats = any(policy.repeats is not None for policy in policies)
+        self.fingerprint = Fingerprinter(name, function)
+        self.span_name = f"execute_tool {name}"
+        names.know(name)
+
+
+class ToolCall(Activity):
+    __slots__ = (
+        "accounts",
+        "args",
+        "kwargs",
+        "meter",
+        "own_run",
+        "own_span",
+        "refusal",
+        "run",
+        "span",
+        "started",
+        "tool",
+    )
+
+    run: Run
+    accounts: Sequence[Account]
+    started: float
+    span: Span | None
+    meter: metrics.CallMeter | None
+    refusal: Refusal | None
+
+    def __init__(self, tool: Tool, context: Context, args: Args, kwargs: Kwargs) -> None:
+        self.tool = tool
+        self.context = context
+        self.args = args
+        self.kwargs = kwargs
+        self.span = self.meter = self.refusal = None
+        self.own_span, self.own_run = True, False
+
+    def start(self) -> None:
+        tool = self.tool
+        run: Run = self.context.get(RUN) or self._run_of_its_own()  # type: ignore[assignment]
+        self.run = run
+        self.accounts = accounts = run._accounts_with(tool.policies) if tool.policies else run._accounts
+        repeat = (
+            tool.fingerprint(self.args, self.kwargs) if run._counts_repeats or tool.counts_repeats else None
+        )
+        denials = gate.admit(run, accounts, tool.amounts, repeat)
+        admitted = not denials or denials[0].account.shadow
+        if run._tracer is not None:
+            try:
+                self._trace(run._tracer, run, admitted)
+            except Exception as error:
+                telemetry.failed(error)
+        try:
+            meter = run._meter.calls.get(tool.key) or run._meter.call(tool.key)
+            if admitted:
+                self.meter, self.started = meter, monotonic()
+                meter.charged.inc()
+                if tool.cost:
+                    meter.cost.inc(tool.cost)
+            else:
+                meter.refused.inc()
+        except Exception as error:
+            telemetry.failed(error)
+        if denials:
+            refused = self._refuse(denials)
+            if not admitted:
+                raise refused
+
+    def _run_of_its_own(self) -> Run:
+        tool = self.tool
+        if tool.policies or settings.active.require_run:
+            raise RuntimeError(
+                f"{tool.name}() was called outside any run, so its limits could not hold. Open one around "
+                'the work, as in `with Budget("request").run():`, or put `@Budget("call").run()` above '
+                "@traced_budget to make each call a run of its own."
+            )
+        run, self.context = unscoped(self.context)
+        self.own_run = True
+        return run
+
+    def _trace(self, tracer: Tracer, run: Run, admitted: bool) -> None:
+        tool, context, own = self.tool, self.context, run._own
+        used = own.tally.used["tool_calls"]
+        attributes: dict[str, Any] = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": tool.name,
+            "budget.name": own.policy._label,
+            "budget.run.id": run.id,
+            "budget.outcome": "charged" if admitted else "refused",
+            "budget.tool_calls.used": used,
+        }
+        if "tool_calls" in own.limits:
+            left = own.limits["tool_calls"] - used
+            attributes["budget.tool_calls.remaining"] = left if left > 0 else 0
+        if tool.cost and admitted:
+            attributes["budget.cost.usd"] = tool.cost
+        if context is not run._context:
+            current = get_current_span(context)
+            if spans.tool_name(getattr(current, "attributes", None)) == tool.name:
+                self.span, self.own_span = current, False
+                spans.annotate(current, attributes)
+                return
+        self.span = span = tracer.start_span(tool.span_name, context, attributes=attributes)
+        self.context = set_span_in_context(span, context)
+
+    def _refuse(self, denials: Sequence[Denial]) -> BudgetExceeded:
+        # The event waits for `finish`: a span gets one, and the deadline may yet replace a shadow refusal.
+        self.refusal = gate.refuse(self.run, denials, self.tool.name, self.span)
+        return gate.error_for(self.refusal)
+
+    def deadline(self) -> float | None:
+        account = gate.first_deadline(self.accounts)
+        return None if account is None else account.deadline
+
+    def expired(self) -> Exception:
+        account = gate.first_deadline(self.accounts)
+        assert account is not None
+        return self._refuse([gate.overtime(account)])
+
+    def finish(self, error: BaseException | None) -> None:
+        if self.meter is not None:
+            try:
+                self.meter.duration.observe(monotonic() - self.started)
+            except Exception as failure:
+                telemetry.failed(failure)
+        if self.span is not None:
+            if self.refusal is not None:
+                spans.refused(self.span, self.refusal)
+            if self.own_span:
+                spans.end(self.span, error)
+        if self.own_run:
+            close(self.run)

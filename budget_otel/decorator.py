@@ -1,0 +1,66 @@
+"""`traced_budget`, the front door for functions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from budget_otel import names
+from budget_otel.activity import check_wrappable, wrap
+from budget_otel.budget import Budget
+from budget_otel.call import Tool, ToolCall
+from budget_otel.scope import RunScope
+from budget_otel.usage import Dollars, money
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def traced_budget(function: F, /, *, name: str | None = None, usd: Dollars | None = None) -> F: ...
+@overload
+def traced_budget(
+    *budgets: Budget, name: str | None = None, usd: Dollars | None = None
+) -> Callable[[F], F]: ...
+def traced_budget(*budgets: Any, name: str | None = None, usd: Dollars | None = None) -> Any:
+    """Charge each call of a function to the enclosing runs and to `budgets`, or raise `BudgetExceeded`.
+
+    `name` is what limits, spans and metrics call it; the default is the function's name. `usd` is a
+    fixed price for each call. Put this decorator directly on the function, below a framework's own.
+    """
+    if any(isinstance(budget, RunScope) for budget in budgets):
+        raise TypeError("traced_budget takes the budget itself, without .run()")
+    if len(budgets) == 1 and not isinstance(budgets[0], Budget | str):
+        return traced_budget(name=name, usd=usd)(budgets[0])
+    for budget in budgets:
+        if not isinstance(budget, Budget):
+            raise TypeError(
+                f"traced_budget takes Budget objects, got {type(budget).__name__}. For a name, use name=."
+            )
+    price = 0 if usd is None else money("usd", usd)
+    if name is not None:
+        names.checked("name", name)
+
+    def decorate(function: Any) -> Any:
+        if isinstance(function, staticmethod | classmethod):
+            return type(function)(decorate(function.__func__))
+        check_wrappable(function)
+        _check_not_wrapped(function)
+        tool = Tool(names.tidy(name or _name_of(function)), budgets, price, function)
+        wrapper = wrap(function, functools.partial(ToolCall, tool))
+        setattr(wrapper, names.MARK, tool)
+        return wrapper
+
+    return decorate
+
+
+def _name_of(function: Any) -> str:
+    if isinstance(function, functools.partial):
+        return _name_of(function.func)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _check_not_wrapped(function: Any) -> None:
+    if hasattr(function, names.MARK):
+        raise TypeError(
+            f"{_name_of(function)} is already wrapped, so each call would count twice. "
+            "Give all of its budgets to one decorator: @traced_budget(first, second)."
+        )

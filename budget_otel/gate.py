@@ -1,0 +1,128 @@
+"""Admit and settle: the only way that anything is charged."""
+
+from collections.abc import Iterable, Sequence
+from time import monotonic
+
+from opentelemetry.trace import Span
+
+from budget_otel.refusal import BudgetExceeded, Refusal, wording
+from budget_otel.run import MAX_REFUSALS, Run, elapsed
+from budget_otel.stores.account import Account, Denial, Hold
+from budget_otel.telemetry import metrics, spans
+from budget_otel.usage import TOOL, Amounts, limit_of, shown
+
+
+def admit(
+    run: Run,
+    accounts: Sequence[Account],
+    amounts: Amounts,
+    repeat: str | None = None,
+    hold: Hold | None = None,
+) -> Sequence[Denial]:
+    """Charge a call if it fits. The denials are all enforced, or all shadow: then the call was charged."""
+    late: tuple[Denial, ...] = ()
+    for account in accounts:
+        if account.deadline is not None:
+            used = monotonic() - account.opened
+            if used >= account.marks.get("seconds", used + 1):
+                _warn(run, account, "seconds", used)
+            if account.opened + used >= account.deadline:
+                if not account.shadow:
+                    return (overtime(account),)
+                late += (overtime(account),)
+    denials = run._store.admit(accounts, amounts, repeat, hold)
+    if denials and not denials[0].account.shadow:
+        return denials
+    for account in accounts:
+        marks = account.marks
+        for counter in amounts:
+            if counter in marks and account.tally.used[counter] >= marks[counter]:
+                _warn(run, account, counter, account.tally.used[counter])
+        if repeat is not None and (seen := account.tally.repeats.get(repeat, 0)) >= marks.get(
+            "repeats", seen + 1
+        ):
+            _warn(run, account, "repeats", seen)
+    # One denial for each shadow account.
+    return list({denial.account: denial for denial in (*denials, *late)}.values()) if late else denials
+
+
+def settle(run: Run, accounts: Sequence[Account], amounts: Amounts, hold: Hold | None = None) -> None:
+    """Charge what has already been spent. This never refuses, and never waits for the store."""
+
+    def post() -> None:
+        run._store.settle(accounts, amounts, hold)
+        review(run, accounts)
+
+    run._store.soon(post)
+
+
+def review(run: Run, accounts: Iterable[Account]) -> None:
+    """Give every warning that is due."""
+    for account in accounts:
+        for counter, mark in list(account.marks.items()):
+            used = elapsed(account) if counter == "seconds" else account.tally.used.get(counter, 0)
+            if used >= mark:
+                _warn(run, account, counter, used)
+
+
+def _warn(run: Run, account: Account, counter: str, used: float) -> None:
+    if account.marks.pop(counter, None) is not None:
+        policy = account.policy
+        owner = next((each for each in run._outward() if each._account_of(policy.name) is account), run)
+        allowed = account.limits[counter] if counter in account.limits else getattr(policy, counter)
+        spans.warned(owner._span, policy._label, counter, allowed, used)
+
+
+def first_deadline(accounts: Iterable[Account]) -> Account | None:
+    """The enforcing account whose time is up first."""
+    timed = [account for account in accounts if account.deadline is not None and not account.shadow]
+    return min(timed, key=lambda account: account.deadline or 0) if timed else None
+
+
+def overtime(account: Account) -> Denial:
+    return Denial(account, "seconds", account.policy.seconds or 0, round(monotonic() - account.opened, 3))
+
+
+def refuse(run: Run, denials: Sequence[Denial], name: str, span: Span | None) -> Refusal:
+    """Record a call's denials on its runs and in the metrics. Returns the refusal that speaks for them."""
+    if not denials[0].account.shadow:
+        denials = [max(denials, key=lambda denial: _stops_all_tools(denial, name))]
+        cut_short(run)
+    exemplar = spans.exemplar(span)
+    refusals = [_refusal(denial, name) for denial in denials]
+    for denial, refusal in zip(denials, refusals, strict=True):
+        metrics.active.budget(denial.account.policy).refused(refusal.limit, refusal.shadow, exemplar)
+        for each in run._outward():
+            if len(each._refusals) < MAX_REFUSALS:
+                each._refusals.append(refusal)
+    return refusals[0]
+
+
+def cut_short(run: Run) -> None:
+    for each in run._outward():
+        each._cut_short = True
+
+
+def error_for(refusal: Refusal, kind: type[BudgetExceeded] = BudgetExceeded) -> BudgetExceeded:
+    return kind(
+        refusal.message,
+        budget=refusal.budget,
+        limit=refusal.limit,
+        allowed=refusal.allowed,
+        used=refusal.used,
+    )
+
+
+def _stops_all_tools(denial: Denial, name: str) -> bool:
+    # Another tool's counter denies a call only once it has been overrun, and then it denies every call.
+    return denial.account.all_tools and denial.counter not in ("repeats", TOOL + name)
+
+
+def _refusal(denial: Denial, name: str) -> Refusal:
+    account, counter = denial.account, denial.counter
+    policy, limit, allowed = account.policy, limit_of(counter), shown(counter, denial.allowed)
+    tool = counter.removeprefix(TOOL) if limit == "per_tool" else name
+    message = policy.message or wording(
+        policy._label, limit, allowed, tool, scope="in this run", all_tools=_stops_all_tools(denial, name)
+    )
+    return Refusal(policy.name, limit, allowed, shown(counter, denial.used), message, name, account.shadow)

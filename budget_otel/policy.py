@@ -1,0 +1,124 @@
+"""A budget's limits as a checked, immutable value."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache, partial
+from types import MappingProxyType
+from typing import Any
+
+from budget_otel import names
+from budget_otel.usage import COUNTERS, TOOL, Amounts, Dollars, count, dollars, money
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    """The values of a `Budget`."""
+
+    name: str
+    _: KW_ONLY
+    tool_calls: int | None = None
+    per_tool: Mapping[Any, int] | None = None
+    repeats: int | None = None
+    model_calls: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    tokens: int | None = None
+    usd: Dollars | None = None
+    seconds: float | None = None
+    parallel_tools: bool = True
+    warn_at: float | None = 0.8
+    shadow: bool = False
+    message: str | None = None
+
+    #: The limits by counter, broadest first.
+    _limits: Amounts = field(init=False)
+    #: The amounts at which each limit warns.
+    _marks: Mapping[str, float] = field(init=False)
+    _label: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        put = partial(object.__setattr__, self)
+        put("_label", names.printable(names.checked("name", self.name)))
+        limits = {
+            counter: (money if counter == "usd" else count)(counter, value)
+            for counter in COUNTERS
+            if (value := getattr(self, counter)) is not None
+        }
+        if "usd" in limits:
+            put("usd", dollars(limits["usd"]))
+        if self.per_tool is not None:
+            per_tool = _per_tool(self.per_tool)
+            put("per_tool", MappingProxyType(per_tool))
+            limits.update({TOOL + tool: n for tool, n in per_tool.items()})
+        if self.repeats is not None:
+            count("repeats", self.repeats)
+        if self.seconds is not None:
+            put("seconds", _real("seconds", self.seconds))
+        for flag in ("parallel_tools", "shadow"):
+            if not isinstance(getattr(self, flag), bool):
+                raise TypeError(f"{flag} must be True or False, got {getattr(self, flag)!r}")
+        if self.message is not None and not (isinstance(self.message, str) and self.message):
+            raise TypeError(f"message must be a non-empty string, got {self.message!r}")
+        put("_limits", limits)
+        put("_marks", self._warning_marks())
+
+    def _warning_marks(self) -> dict[str, float]:
+        if self.warn_at is None:
+            return {}
+        if not 0 < _real("warn_at", self.warn_at) <= 1:
+            raise ValueError(f"warn_at must be above 0 and at most 1, or None, got {self.warn_at!r}")
+        top, bottom = _ratio(self.warn_at)
+        marks: dict[str, float] = {name: -(-n * top // bottom) for name, n in self._limits.items() if n}
+        if self.seconds:
+            marks["seconds"] = self.seconds * top / bottom
+        if self.repeats:
+            marks["repeats"] = max(2, -(-self.repeats * top // bottom))  # A first call repeats nothing.
+        return marks
+
+    def _options(self) -> dict[str, Any]:
+        """The keyword arguments that would build this policy again."""
+        given = {f.name: v for f in fields(self) if f.init and (v := getattr(self, f.name)) != f.default}
+        del given["name"]
+        return {name: dict(v) if name == "per_tool" else v for name, v in given.items()}
+
+    def __eq__(self, other: object) -> bool:
+        return self.name == other.name if isinstance(other, Policy) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), self.name, **self._options()), ()
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self._options().items())
+        return f"{type(self).__name__}({self.name!r}{options})"
+
+
+@lru_cache(maxsize=32)
+def _ratio(share: float) -> tuple[int, int]:
+    # As floats, 0.7 * 10 is above 7.
+    return Fraction(str(share)).as_integer_ratio()
+
+
+def _real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not (math.isfinite(value) and value >= 0):
+        raise ValueError(f"{name} must be finite and not negative, got {value!r}")
+    return value if isinstance(value, int) else float(value)
+
+
+def _per_tool(given: object) -> dict[str, int]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f'per_tool must be a mapping, such as {{"search": 2}}, got {type(given).__name__}')
+    limits: dict[str, int] = {}
+    for tool, limit in given.items():
+        name = names.printable(names.checked("a per_tool key (a name or a function)", names.of_tool(tool)))
+        if name in limits:
+            raise ValueError(f"per_tool names {name!r} twice: keep one entry")
+        limits[name] = count(f"per_tool[{name!r}]", limit)
+    return limits

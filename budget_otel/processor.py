@@ -1,0 +1,37 @@
+"""`BudgetSpanProcessor`, the front door for what other libraries trace."""
+
+from opentelemetry.context import Context, get_current
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
+
+from budget_otel import foreign, settings, telemetry
+from budget_otel.context import RUN, inbound_id
+from budget_otel.telemetry.spans import SCOPE
+
+
+class BudgetSpanProcessor(SpanProcessor):
+    """Ties each span that starts in a run to that run, stamps it, and charges what it reports.
+
+    It never raises, and so never refuses: the next wrapped call does. With `charge_tool_spans` it
+    also charges the tool spans that no wrapper claimed.
+    """
+
+    def __init__(self, *, charge_tool_spans: bool = False) -> None:
+        self._charge_tool_spans = charge_tool_spans
+
+    def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        try:
+            context = get_current() if parent_context is None else parent_context
+            if RUN in context:
+                scope = span.instrumentation_scope
+                if scope is None or scope.name != SCOPE:
+                    foreign.started(
+                        span, context, self._charge_tool_spans or settings.active.charge_tool_spans
+                    )
+            elif context and (run_id := inbound_id(context)):
+                span.set_attribute("budget.run.id", run_id)
+        except Exception as error:
+            telemetry.failed(error)
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if foreign.watched:
+            foreign.ended(span)

@@ -1,0 +1,62 @@
+"""A refusal: the record, the exception, and the words that the model reads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from budget_otel.usage import Number
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """One entry of `run.refusals`. With `shadow`, the call went ahead all the same."""
+
+    budget: str
+    limit: str
+    allowed: Number
+    used: Number
+    message: str
+    #: The tool or the model that was called.
+    name: str
+    shadow: bool = False
+
+
+class BudgetExceeded(RuntimeError):
+    """A call was refused. `str()` is written for the model: send it back as the tool's result."""
+
+    def __init__(self, message: str, *, budget: str, limit: str, allowed: Number, used: Number) -> None:
+        super().__init__(message)
+        self.budget = budget
+        self.limit = limit
+        self.allowed = allowed
+        self.used = used
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An SDK's subclass travels as the plain class, so that the receiver needs no SDK.
+        return _rebuilt, (str(self), self.budget, self.limit, self.allowed, self.used)
+
+
+def _rebuilt(message: str, budget: str, limit: str, allowed: Number, used: Number) -> BudgetExceeded:
+    return BudgetExceeded(message, budget=budget, limit=limit, allowed=allowed, used=used)
+
+
+def size(limit: str, allowed: Number, tool: str = "") -> str:
+    """A limit in words, such as "4 tool calls"."""
+    if limit == "usd":
+        return f"${allowed:f} of spend"
+    s = "" if allowed == 1 else "s"
+    if limit == "per_tool":
+        return f"{allowed} call{s} to {tool}"
+    if limit == "repeats":
+        return f"{allowed} call{s} to {tool} with the same arguments"
+    return f"{allowed} {limit.replace('_', ' ').removesuffix('s')}{s}"
+
+
+def wording(budget: str, limit: str, allowed: Number, tool: str, *, scope: str, all_tools: bool) -> str:
+    """The limit, its size and its scope, then what the model should do."""
+    if all_tools:
+        advice = "Stop calling tools and answer from what you already have."
+    elif limit == "repeats":
+        advice = "Do not repeat this call. Use its earlier result, or answer from what you already have."
+    else:
+        advice = "Do not call this tool again. Use another tool, or answer from what you already have."
+    return f'Refused: the "{budget}" budget allows {size(limit, allowed, tool)} ({limit}) {scope}. {advice}'

@@ -1,0 +1,146 @@
+"""A run: the accounts that its calls answer to, and what its caller can read."""
+
+import os
+from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+from opentelemetry.context import Context
+from opentelemetry.trace import Span
+
+from budget_otel.policy import Policy
+from budget_otel.refusal import Refusal
+from budget_otel.stores import Store
+from budget_otel.stores.account import Account
+from budget_otel.telemetry import metrics, spans
+from budget_otel.usage import COUNTERS, TOOL, Remaining, Usage, shown
+
+MAX_DEPTH = 100
+MAX_REFUSALS = 100
+
+#: Every run that something in this process still refers to.
+alive: WeakValueDictionary[str, "Run"] = WeakValueDictionary()
+
+
+class Unfinished(Protocol):
+    def run_closed(self) -> None:
+        """Charge what is known so far."""
+
+
+class Run:
+    """One use of a budget. It stays readable for as long as the caller keeps it."""
+
+    # Names with an underscore are shared within the package, and hidden from users.
+
+    def __init__(self, policy: Policy, parent: "Run | None", store: Store) -> None:
+        self.id = os.urandom(16).hex()
+        self._policy = policy
+        self._parent = parent
+        self._store = store
+        self._own = Account(self.id, policy, monotonic())
+        #: The accounts of the budgets that were given to tools, if this run is their home.
+        self._tool_accounts: dict[str, Account] = {}
+        #: The accounts of every enclosing run and of this one, outermost first.
+        self._accounts: tuple[Account, ...] = (*parent._accounts, self._own) if parent else (self._own,)
+        self._depth: int = parent._depth + 1 if parent else 1
+        if self._depth > MAX_DEPTH:
+            raise RuntimeError(f"Runs are nested more than {MAX_DEPTH} deep. Is an agent calling itself?")
+        self._counts_repeats: bool = policy.repeats is not None or bool(parent and parent._counts_repeats)
+        self._refusals: list[Refusal] = []
+        self._cut_short = False
+        self._unfinished: set[Unfinished] = set()
+        self._meter = metrics.active.budget(policy)
+        self._tracer = spans.tracer()
+        self._span: Span | None = None
+        #: The context that the run was opened with, while it is open.
+        self._context: Context | None = None
+        self._stamp = {"budget.name": policy._label, "budget.run.id": self.id}
+        alive[self.id] = self
+
+    @property
+    def used(self) -> Usage:
+        """What this run, and the runs inside it, have been charged."""
+        return usage_of(self._own, self._store)
+
+    @property
+    def remaining(self) -> Remaining:
+        """What is left of this run's own limits."""
+        account = self._own
+        self._store.read((account,))
+        seconds = self._policy.seconds
+        left = None if seconds is None else max(0.0, seconds - elapsed(account))
+        return Remaining.of(account.limits, account.tally.used, left)
+
+    @property
+    def refusals(self) -> list[Refusal]:
+        """The first 100 refusals in this run or one inside it, shadow refusals included."""
+        return self._refusals[:MAX_REFUSALS]
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether a limit changed what happened in this run, or in one inside it."""
+        return self._cut_short
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id} of {self._policy.name!r}>"
+
+    def __str__(self) -> str:
+        account = self._own
+        self._store.read((account,))
+        used, limits = account.tally.used.copy(), account.limits
+        rows: list[tuple[object, object, object]] = [("limit", "used", "allowed")]
+        for counter in (*COUNTERS, *(name for name in limits if name.startswith(TOOL))):
+            if counter in limits or used[counter]:
+                label = f"per_tool[{counter.removeprefix(TOOL)}]" if counter.startswith(TOOL) else counter
+                allowed = shown(counter, limits[counter]) if counter in limits else "-"
+                rows.append((label, shown(counter, used[counter]), allowed))
+        if account.repeats is not None:
+            rows.append(("repeats", max(account.tally.repeats.copy().values(), default=0), account.repeats))
+        seconds = self._policy.seconds
+        rows.append(("seconds", f"{elapsed(account):.2f}", "-" if seconds is None else seconds))
+        first, second, third = (max(len(str(row[column])) for row in rows) for column in range(3))
+        title = f"Run of {self._policy.name!r}{' (cut short)' if self.cut_short else ''}"
+        return "\n".join([title, *(f"  {a!s:<{first}}  {b!s:>{second}}  {c!s:>{third}}" for a, b, c in rows)])
+
+    def _outward(self) -> Iterator["Run"]:
+        run: Run | None = self
+        while run is not None:
+            yield run
+            run = run._parent
+
+    def _home(self) -> "Run":
+        """The run that keeps the accounts of budgets given to tools."""
+        home = self
+        while home._parent is not None:
+            home = home._parent
+        return home
+
+    def _accounts_with(self, policies: Sequence[Policy]) -> tuple[Account, ...]:
+        """The accounts that a tool with these budgets answers to."""
+        home, accounts = self._home(), self._accounts
+        for policy in policies:
+            account = home._account_of(policy.name)
+            if account is None:
+                new = Account(f"{home.id}:{policy._label}", policy, home._own.opened, all_tools=False)
+                account = home._tool_accounts.setdefault(policy.name, new)
+            if account.policy is not policy and account.policy._options() != policy._options():
+                raise ValueError(
+                    f"{policy!r} and {account.policy!r} meet in one run. A name is a budget's identity: "
+                    "rename one of them, or use the same budget in both places."
+                )
+            if account not in accounts:
+                accounts += (account,)
+        return accounts
+
+    def _account_of(self, name: str) -> Account | None:
+        return self._own if self._policy.name == name else self._tool_accounts.get(name)
+
+
+def elapsed(account: Account) -> float:
+    return (account.closed or monotonic()) - account.opened
+
+
+def usage_of(account: Account, store: Store) -> Usage:
+    store.read((account,))
+    return Usage.of(account.tally.used.copy(), elapsed(account))

@@ -1,0 +1,178 @@
+"""Opens and closes runs."""
+
+from collections.abc import Callable
+from time import monotonic
+from types import TracebackType
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from opentelemetry.context import Context, attach, detach, get_current, set_value
+from opentelemetry.trace import set_span_in_context
+
+from budget_otel import gate, names, settings, threads
+from budget_otel.activity import Activity, check_wrappable, wrap
+from budget_otel.context import RUN, run_in, with_run
+from budget_otel.policy import Policy
+from budget_otel.run import Run, elapsed
+from budget_otel.stores import Store
+from budget_otel.stores.account import Account
+from budget_otel.telemetry import metrics, spans
+from budget_otel.usage import COUNTERS, TOOL, limit_of, plain
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_UNSCOPED = Policy("unscoped")
+_TOOLS_ON_SPAN = 20  # A span has room for 128 attributes.
+
+
+class Latest:
+    """A budget's account in the last run that finished. It lives as long as a `Budget` of that name."""
+
+    found: tuple[Account, Store] | None = None
+
+
+latest: WeakValueDictionary[str, Latest] = WeakValueDictionary()
+
+
+def unscoped(context: Context) -> tuple[Run, Context]:
+    """A run for one call that was made outside any. It has no span, and is not counted as a run."""
+    threads.follow()
+    metrics.add(metrics.active.families.unscoped)
+    run = Run(_UNSCOPED, None, settings.store())
+    return run, set_value(RUN, run, context)
+
+
+def close(run: Run) -> tuple[Account, ...]:
+    """Stop a run's clock and charge its unfinished work. Returns the accounts that it owns."""
+    accounts = (run._own, *run._tool_accounts.values())
+    now, run._context = monotonic(), None
+    for account in accounts:
+        account.closed = now
+    for unfinished in list(run._unfinished):
+        unfinished.run_closed()
+    return accounts
+
+
+class Opening(Activity):
+    """The life of one run."""
+
+    def __init__(self, policy: Policy, context: Context) -> None:
+        self.policy = policy
+        self.context = context
+        self.run: Run | None = None
+
+    def start(self) -> None:
+        threads.follow()
+        parent = run_in(self.context)
+        while parent is not None and parent._own.closed is not None:
+            parent = parent._parent
+        self.run = run = Run(self.policy, parent, parent._store if parent else settings.store())
+        run._meter.opened()
+        self.context = with_run(run, self.context)
+        if run._tracer is not None:
+            run._span = spans.start(run._tracer, f"budget.run {self.policy._label}", self.context, run._stamp)
+            if run._span is not None:
+                self.context = set_span_in_context(run._span, self.context)
+                run._context = self.context
+
+    def finish(self, error: BaseException | None) -> None:
+        run = self.run
+        if run is None:
+            return
+        accounts = close(run)
+        run._store.read(accounts)
+        gate.review(run, accounts)
+        for account in accounts:
+            _measure(account)
+            if account.policy.per_tool:
+                names.report_unknown(account.policy.name, account.policy.per_tool)
+            if (slot := latest.get(account.policy.name)) is not None:
+                slot.found = account, run._store
+        failed = error is not None and not isinstance(error, GeneratorExit)
+        run._meter.closed("cut_short" if run._cut_short else "error" if failed else "completed")
+        if run._span is not None:
+            spans.annotate(run._span, _summary(run))
+            spans.end(run._span, error)
+
+
+def _readings(account: Account) -> tuple[dict[str, float], dict[str, float]]:
+    """What an account used, and what it allowed, by counter."""
+    used: dict[str, float] = {**account.tally.used, "seconds": elapsed(account)}
+    allowed: dict[str, float] = {**account.limits}
+    if account.policy.seconds is not None:
+        allowed["seconds"] = account.policy.seconds
+    if account.repeats is not None:
+        allowed["repeats"] = account.repeats
+        used["repeats"] = max(account.tally.repeats.copy().values(), default=0)
+    return used, allowed
+
+
+def _measure(account: Account) -> None:
+    used, allowed = _readings(account)
+    shares: dict[str, float] = {}
+    for counter, size in allowed.items():
+        if size:
+            limit = limit_of(counter)
+            shares[limit] = max(shares.get(limit, 0), used.get(counter, 0) / size)
+    metrics.active.budget(account.policy).measured(used, shares)
+
+
+def _summary(run: Run) -> dict[str, Any]:
+    used, allowed = _readings(run._own)
+    attributes: dict[str, Any] = {}
+    tools = sorted([name for name in allowed if name.startswith(TOOL)], key=lambda name: -used.get(name, 0))
+    for counter in (*COUNTERS, "repeats", "seconds", *tools[:_TOOLS_ON_SPAN]):
+        if counter in allowed or used.get(counter):
+            name = f"per_tool.{counter.removeprefix(TOOL)}" if counter.startswith(TOOL) else counter
+            attributes[f"budget.{name}.used"] = plain(counter, used.get(counter, 0))
+            if counter in allowed:
+                attributes[f"budget.{name}.allowed"] = plain(counter, allowed[counter])
+    attributes["budget.cut_short"] = run._cut_short
+    return attributes
+
+
+class RunScope:
+    """What `budget.run()` returns: a context manager, sync or async, and a decorator."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._opening: Opening | None = None
+
+    def __call__(self, function: F) -> F:
+        check_wrappable(function)
+        wrapped: F = wrap(function, lambda context, _args, _kwargs: Opening(self._policy, context))
+        return wrapped
+
+    def __enter__(self) -> Run:
+        opening = self._prepare()
+        opening.start()
+        return self._attach(opening)
+
+    async def __aenter__(self) -> Run:
+        opening = self._prepare()
+        await opening.start_async()
+        return self._attach(opening)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._detach().finish(error)
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._detach().finish_async(error)
+
+    def _prepare(self) -> Opening:
+        if self._opening is not None:
+            raise RuntimeError("This run is already open. Call budget.run() again for each `with` block.")
+        return Opening(self._policy, get_current())
+
+    def _attach(self, opening: Opening) -> Run:
+        assert opening.run is not None
+        self._opening, self._token = opening, attach(opening.context)
+        return opening.run
+
+    def _detach(self) -> Opening:
+        opening, self._opening = self._opening, None
+        assert opening is not None
+        detach(self._token)
+        return opening

@@ -1,0 +1,84 @@
+"""The metric families, with their labels and buckets."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from prometheus_client import Counter, Gauge, Histogram, Metric
+from prometheus_client.registry import Collector
+
+
+def _ladder(first: int, last: int, steps: Sequence[float] = (1, 1.5, 2, 3, 5, 7)) -> list[float]:
+    """Round numbers from 10**first to 10**last."""
+    return [float(f"{step}e{power}") for power in range(first, last) for step in steps] + [10.0**last]
+
+
+_COUNTS = [*range(11), 12, 15, 20, 25, 30, 40, 50, 70, 100, 150, 200, 300, 500, 1000, 10_000]
+_TOKENS = [0, 10, 30, *_ladder(2, 7)]
+_USAGE_BUCKETS = {
+    "tool_calls": _COUNTS,
+    "model_calls": _COUNTS,
+    "input_tokens": _TOKENS,
+    "output_tokens": _TOKENS,
+    "tokens": _TOKENS,
+    "usd": [0, *_ladder(-4, 2), 1000],
+    "seconds": [0.01, 0.03, *_ladder(-1, 3), 2000, 3600, 10_000],
+}
+_RATIOS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 1, 1.25, 1.5, 2, 5)
+_DURATIONS = (0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+
+
+class Families(Collector):
+    """One collector for all of the families."""
+
+    def __init__(self) -> None:
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"budget_{name}", text, labels, registry=None)
+
+        def histogram(name: str, text: str, buckets: Sequence[float], *labels: str) -> Histogram:
+            return Histogram(f"budget_{name}", text, ("budget", *labels), registry=None, buckets=buckets)
+
+        self.calls = counter(
+            "calls", "Calls that were charged or refused.", "budget", "kind", "name", "outcome"
+        )
+        self.refusals = counter(
+            "refusals", "Refusals, by the budget that refused.", "budget", "limit", "mode"
+        )
+        self.tokens = counter("tokens", "Tokens charged. The types are disjoint.", "budget", "model", "type")
+        self.cost = counter("cost_usd", "Dollars charged.", "budget", "kind", "name")
+        self.runs = counter("runs", "Runs that have closed.", "budget", "outcome")
+        self.unscoped = counter("unscoped_calls", "Wrapped calls that were made outside any run.")
+        self.unmetered = counter("unmetered_calls", "Model calls whose real usage is unknown.", "budget")
+        self.store_errors = counter("store_errors", "Store operations that failed.")
+        self.active = Gauge(
+            "budget_active_runs",
+            "Runs that are open.",
+            ["budget"],
+            registry=None,
+            multiprocess_mode="livesum",
+        )
+        self.limit = Gauge(
+            "budget_limit",
+            "A limit's size.",
+            ["budget", "limit"],
+            registry=None,
+            multiprocess_mode="mostrecent",
+        )
+        self.utilization = histogram("run_utilization_ratio", "Share of a limit used.", _RATIOS, "limit")
+        self.duration = histogram("call_duration_seconds", "Duration of calls.", _DURATIONS, "kind", "name")
+        self._whole = list(vars(self).values())
+        # One family, but no one set of buckets suits counts, tokens, dollars and seconds.
+        self.usage = {
+            limit: histogram("run_usage", "What one run used, in the limit's unit.", buckets, "limit")
+            for limit, buckets in _USAGE_BUCKETS.items()
+        }
+
+    def describe(self) -> Iterator[Metric]:
+        for family in (*self._whole, self.usage["usd"]):
+            yield from family.describe()
+
+    def collect(self) -> Iterable[Metric]:
+        for family in self._whole:
+            yield from family.collect()
+        usage, *others = (metric for part in self.usage.values() for metric in part.collect())
+        for other in others:
+            usage.samples.extend(other.samples)
+        yield usage

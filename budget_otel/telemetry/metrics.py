@@ -1,0 +1,144 @@
+"""Moves the metrics. Series are bound once, exist at 0 before they move, and are bounded in number."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
+
+from budget_otel.policy import Policy
+from budget_otel.telemetry import guarded
+from budget_otel.telemetry.families import Families
+from budget_otel.usage import limit_of, plain
+
+OVERFLOW = "__other__"
+MAX_BUDGETS = 200
+MAX_NAMES_PER_BUDGET = 500
+MAX_NAMES = 5_000
+
+
+class CallMeter:
+    """The series of one tool or model under one budget."""
+
+    def __init__(self, families: Families, budget: str, kind: str, name: str) -> None:
+        self._families = families
+        self._labels = budget, kind, name
+        self.charged = families.calls.labels(budget, kind, name, "charged")
+        self.refused = families.calls.labels(budget, kind, name, "refused")
+        self.cost = families.cost.labels(budget, kind, name)
+        types = ("input", "output", "cache_read", "cache_write") if kind == "model" else ()
+        self.tokens = [families.tokens.labels(budget, name, each) for each in types]
+
+    @cached_property
+    def duration(self) -> Histogram:
+        return self._families.duration.labels(*self._labels)
+
+
+class BudgetMeter:
+    """The series of one budget."""
+
+    def __init__(self, metrics: "Metrics", label: str) -> None:
+        self._metrics = metrics
+        self._label = label
+        self._families = metrics.families
+        self.policy: Policy | None = None
+        self.calls: dict[tuple[str, str], CallMeter] = {}
+        self._usage: dict[str, Histogram] = {}
+
+    def declare(self, policy: Policy) -> None:
+        self.policy = policy
+        self._families.unmetered.labels(self._label)
+        self._families.active.labels(self._label)
+        for outcome in ("completed", "cut_short", "error"):
+            self._families.runs.labels(self._label, outcome)
+        limits: dict[str, float | None] = {
+            **policy._limits,
+            "repeats": policy.repeats,
+            "seconds": policy.seconds,
+        }
+        for counter, allowed in limits.items():
+            if allowed is not None:
+                self._refusals(limit_of(counter), policy.shadow)
+                if limit_of(counter) != "per_tool":
+                    self._families.limit.labels(self._label, counter).set(plain(counter, allowed))
+
+    def call(self, key: tuple[str, str]) -> CallMeter:
+        """The series for a (kind, name)."""
+        if key not in self.calls:
+            if len(self.calls) >= MAX_NAMES_PER_BUDGET or self._metrics.names >= MAX_NAMES:
+                key = key[0], OVERFLOW
+            if key not in self.calls:
+                self._metrics.names += 1
+                self.calls[key] = CallMeter(self._families, self._label, *key)
+        return self.calls[key]
+
+    def _refusals(self, limit: str, shadow: bool) -> Counter:
+        return self._families.refusals.labels(self._label, limit, "shadow" if shadow else "enforce")
+
+    @guarded
+    def refused(self, limit: str, shadow: bool, exemplar: dict[str, str] | None) -> None:
+        self._refusals(limit, shadow).inc(exemplar=exemplar)
+
+    @guarded
+    def charged(self, key: tuple[str, str]) -> None:
+        self.call(key).charged.inc()
+
+    @guarded
+    def opened(self) -> None:
+        self._families.active.labels(self._label).inc()
+
+    @guarded
+    def closed(self, outcome: str) -> None:
+        self._families.active.labels(self._label).dec()
+        self._families.runs.labels(self._label, outcome).inc()
+
+    @guarded
+    def measured(self, used: Mapping[str, float], shares: Mapping[str, float]) -> None:
+        """Record what one run used, and which share of each limit that is."""
+        if not self._usage:
+            self._usage = {
+                name: each.labels(self._label, name) for name, each in self._families.usage.items()
+            }
+        for limit, series in self._usage.items():
+            series.observe(plain(limit, used[limit]) if limit in used else 0)
+        for limit, share in shares.items():
+            self._families.utilization.labels(self._label, limit).observe(share)
+
+
+class Metrics:
+    """The series of one registry."""
+
+    def __init__(self) -> None:
+        self.families = Families()
+        self.names = 0
+        self._budgets: dict[str, BudgetMeter] = {}
+
+    def budget(self, policy: Policy) -> BudgetMeter:
+        label = policy._label
+        if label not in self._budgets:
+            if len(self._budgets) >= MAX_BUDGETS:
+                label = OVERFLOW
+            if label not in self._budgets:
+                self._budgets[label] = BudgetMeter(self, label)
+        meter = self._budgets[label]
+        if meter.policy is not policy:
+            guarded(meter.declare)(policy)
+        return meter
+
+
+_by_registry: WeakKeyDictionary[CollectorRegistry, Metrics] = WeakKeyDictionary()
+
+
+def of(registry: CollectorRegistry) -> Metrics:
+    if registry not in _by_registry:
+        _by_registry[registry] = Metrics()
+        guarded(registry.register)(_by_registry[registry].families)
+    return _by_registry[registry]
+
+
+active = of(REGISTRY)
+
+
+@guarded
+def add(counter: Counter, amount: float = 1) -> None:
+    counter.inc(amount)

@@ -1,0 +1,114 @@
+"""What budgets write on spans."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider
+
+from budget_otel import names
+from budget_otel.refusal import Refusal
+from budget_otel.telemetry import failed, guarded
+from budget_otel.usage import TOOL, Number, limit_of, plain
+
+SCOPE = "budget_otel"
+
+#: The provider that `setup` was given. Without one, spans go to the global provider.
+provider: TracerProvider | None = None
+_cached: tuple[TracerProvider | None, Tracer | None] = (None, None)
+
+
+@guarded
+def tracer() -> Tracer | None:
+    """The tracer for a new run, or `None` while tracing is off."""
+    global _cached
+    source = provider or trace.get_tracer_provider()
+    known, found = _cached
+    if source is not known:
+        found = source.get_tracer(SCOPE)
+        if isinstance(found, trace.ProxyTracer | trace.NoOpTracer):
+            found = None
+        _cached = source, found
+    return found
+
+
+def start(tracer: Tracer, name: str, parent: Context, attributes: Mapping[str, Any]) -> Span | None:
+    try:
+        return tracer.start_span(name, parent, attributes=attributes)
+    except Exception as error:
+        failed(error)
+        return None
+
+
+def end(span: Span, error: BaseException | None) -> None:
+    """End a span of ours. Of an exception only the type is recorded: its text may quote arguments."""
+    try:
+        if error is not None and not isinstance(error, GeneratorExit):
+            span.set_attribute("error.type", type(error).__qualname__)
+            span.set_status(StatusCode.ERROR)
+        span.end()
+    except Exception as failure:
+        failed(failure)
+
+
+@guarded
+def annotate(span: Span | None, attributes: Mapping[str, Any]) -> None:
+    if span is not None and span.is_recording():
+        span.set_attributes(attributes)
+
+
+def tool_name(attributes: Mapping[str, Any] | None) -> str | None:
+    """The tool that a span stands for, unless a wrapper has claimed the span."""
+    if not attributes or attributes.get("gen_ai.operation.name") != "execute_tool":
+        return None
+    return (
+        None if "budget.outcome" in attributes else names.tidy(attributes.get("gen_ai.tool.name", "unknown"))
+    )
+
+
+@guarded
+def refused(span: Span | None, refusal: Refusal) -> None:
+    if span is None or not span.is_recording():
+        return
+    span.add_event(
+        "budget.refused",
+        {
+            "budget.refusal.budget": names.printable(refusal.budget),
+            "budget.refusal.limit": refusal.limit,
+            "budget.refusal.allowed": _number(refusal.allowed),
+            "budget.refusal.used": _number(refusal.used),
+            "budget.refusal.shadow": refusal.shadow,
+            "budget.refusal.message": names.printable(refusal.message),
+        },
+    )
+    if not refusal.shadow:
+        span.set_status(StatusCode.ERROR)
+
+
+@guarded
+def warned(span: Span | None, budget: str, counter: str, allowed: float, used: float) -> None:
+    if span is None or not span.is_recording():
+        return
+    attributes: dict[str, Any] = {
+        "budget.warning.budget": budget,
+        "budget.warning.limit": limit_of(counter),
+        "budget.warning.allowed": plain(counter, allowed),
+        "budget.warning.used": plain(counter, used),
+    }
+    if counter.startswith(TOOL):
+        attributes["budget.warning.tool"] = counter.removeprefix(TOOL)
+    span.add_event("budget.warning", attributes)
+
+
+@guarded
+def exemplar(span: Span | None) -> dict[str, str] | None:
+    """The ids that lead from a refusal's count to its trace, if that trace will be exported."""
+    if span is None or not (ids := span.get_span_context()).trace_flags.sampled:
+        return None
+    return {"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"}
+
+
+def _number(value: Number) -> float:
+    return float(value) if isinstance(value, Decimal) else value

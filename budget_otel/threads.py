@@ -1,0 +1,59 @@
+"""Carries the context, and so the run, into threads and thread pools."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+from opentelemetry import context
+from opentelemetry.instrumentation.threading import ThreadingInstrumentor
+
+from budget_otel.context import RUN
+
+_POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
+_instrumentor = ThreadingInstrumentor()
+_lock = threading.Lock()
+
+
+def follow() -> None:
+    """Instrument threads. This is called when a run opens, so that importing patches nothing."""
+    if not (_instrumentor.is_instrumented_by_opentelemetry and _close_gaps.cache_info().currsize):
+        with _lock:
+            _close_gaps()
+            if not _instrumentor.is_instrumented_by_opentelemetry:
+                _instrumentor.instrument()
+
+
+@functools.cache
+def _close_gaps() -> None:
+    """The instrumentor misses `Thread` subclasses that override `run`, and multiprocessing's thread pool."""
+    wrapt.wrap_function_wrapper(threading.Thread, "start", _start)
+    for method in _POOL_METHODS:
+        wrapt.wrap_function_wrapper("multiprocessing.pool", f"ThreadPool.{method}", _submit)
+
+
+def _in_context(function: Callable[..., Any]) -> Callable[..., Any]:
+    captured = context.get_current()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        token = context.attach(captured)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            context.detach(token)
+
+    return run
+
+
+def _start(start: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> Any:
+    if RUN in context.get_current() and type(thread) is not threading.Thread:
+        thread.run = _in_context(thread.run)
+    return start(*args, **kwargs)
+
+
+def _submit(submit: Callable[..., Any], _pool: Any, args: Any, kwargs: Any) -> Any:
+    def call(func: Callable[..., Any], *rest: Any, **options: Any) -> Any:
+        return submit(_in_context(func), *rest, **options)
+
+    return call(*args, **kwargs)

@@ -1,0 +1,137 @@
+"""`setup`: wires the processor, the exporter, the metrics and the process's settings."""
+
+import threading
+from contextlib import ExitStack
+from weakref import WeakKeyDictionary
+
+from opentelemetry import trace
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from prometheus_client import REGISTRY, CollectorRegistry
+
+from budget_otel import budget, foreign, settings
+from budget_otel.processor import BudgetSpanProcessor
+from budget_otel.telemetry import guarded, metrics, otlp, spans
+from budget_otel.telemetry.server import MetricsServer
+
+
+class _Installed(BudgetSpanProcessor):
+    """A provider cannot drop a processor, so each gets one, and exporters come and go behind it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.exports: tuple[SpanProcessor, ...] = ()
+
+    def on_end(self, span: ReadableSpan) -> None:
+        if foreign.watched:
+            foreign.ended(span)
+        for export in self.exports:
+            export.on_end(span)
+
+    def remove(self, export: SpanProcessor) -> None:
+        if export in self.exports:
+            self.exports = tuple(each for each in self.exports if each is not export)
+            guarded(export.shutdown)()
+
+    def force_flush(self, timeout_millis: int = 30_000) -> bool:
+        flushed = [export.force_flush(timeout_millis) for export in self.exports]
+        return all(flushed)
+
+    def shutdown(self) -> None:
+        for export in self.exports:
+            self.remove(export)
+
+
+class Handle:
+    """What `setup` returns."""
+
+    def __init__(self) -> None:
+        self._registry = REGISTRY
+        self._server: MetricsServer | None = None
+        self._exporters: list[SpanExporter] = []
+        self._undo = ExitStack()
+
+    @property
+    def metrics_url(self) -> str | None:
+        """Where `/metrics` is served, if `setup` was given a port."""
+        return self._server.url if self._server else None
+
+    def shutdown(self) -> None:
+        """Export the spans that are waiting, stop the server, and return to the default settings."""
+        global current
+        with _lock:
+            if current is self:
+                current = self._server = None
+                self._undo.close()
+                settings.active = settings.Settings()
+                metrics.active = metrics.of(REGISTRY)
+                spans.provider = None
+
+    def _export(self, provider: TracerProvider, export: SpanProcessor) -> None:
+        processor = _installed[provider]
+        processor.exports += (export,)
+        self._undo.callback(processor.remove, export)
+
+
+current: Handle | None = None
+_lock = threading.Lock()
+_installed: WeakKeyDictionary[TracerProvider, _Installed] = WeakKeyDictionary()
+_made: TracerProvider | None = None
+
+
+def setup(
+    *,
+    metrics_port: int | None = None,
+    metrics_host: str = "127.0.0.1",
+    tracer_provider: trace.TracerProvider | None = None,
+    exporter: SpanExporter | None = None,
+    registry: CollectorRegistry | None = None,
+    require_run: bool | None = None,
+    charge_tool_spans: bool | None = None,
+) -> Handle:
+    """Install the span processor, and serve `/metrics` if a port is given (0 picks a free one).
+
+    This joins the application's tracer provider if there is one, and else makes one, which exports
+    OTLP if the standard variables ask for it. A later call changes only what it is given.
+    """
+    global current
+    flags = {"require_run": require_run, "charge_tool_spans": charge_tool_spans}
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | None):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    if metrics_port is not None and (type(metrics_port) is not int or not 0 <= metrics_port < 2**16):
+        raise ValueError(f"metrics_port must be a whole number from 0 to 65535, got {metrics_port!r}")
+    with _lock:
+        handle = current = current or Handle()
+        spans.provider = provider = tracer_provider or spans.provider or _global_provider()
+        if isinstance(provider, TracerProvider):
+            _join(handle, provider, exporter)
+        if registry is not None:
+            handle._registry = registry
+        metrics.active = metrics.of(handle._registry)
+        budget.declare_all()
+        vars(settings.active).update({name: flag for name, flag in flags.items() if flag is not None})
+        if metrics_port is not None and handle._server is None:
+            handle._server = MetricsServer(metrics_host, metrics_port, lambda: handle._registry)
+            handle._undo.callback(handle._server.stop)
+        return handle
+
+
+def _global_provider() -> trace.TracerProvider:
+    global _made
+    if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        _made = TracerProvider()
+        trace.set_tracer_provider(_made)
+    return trace.get_tracer_provider()
+
+
+def _join(handle: Handle, provider: TracerProvider, exporter: SpanExporter | None) -> None:
+    if provider not in _installed:
+        _installed[provider] = _Installed()
+        provider.add_span_processor(_installed[provider])
+    # An application that made its own provider has its own exporters, and would get each span twice.
+    if exporter is None and provider is _made and not _installed[provider].exports:
+        exporter = otlp.from_environment()
+    if exporter is not None and exporter not in handle._exporters:
+        handle._exporters.append(exporter)
+        handle._export(provider, BatchSpanProcessor(exporter))
