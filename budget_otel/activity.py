@@ -1,19 +1,20 @@
 """Runs a function, coroutine or generator between a start and a finish. Calls and runs share this."""
 
 import asyncio
-import functools
-import inspect
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from time import monotonic
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeAlias, TypeVar
 
-import wrapt
 from opentelemetry.context import Context, attach, detach, get_current
 
 T = TypeVar("T")
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = Mapping[str, Any]
+
+_DRIVERS = {CoroutineType: "call_async", GeneratorType: "iterate", AsyncGeneratorType: "iterate_async"}
 
 
 class Activity:
@@ -57,13 +58,29 @@ class Activity:
         finally:
             if token is not None:
                 detach(token)
+        if type(result) in _DRIVERS:
+            return self._continue(result)
         self.finish(None)
         return result
 
-    async def call_async(self, function: Callable[..., Awaitable[T]], args: Args, kwargs: Kwargs) -> T:
+    def _continue(self, work: T) -> T:
+        """A plain function, such as another decorator's wrapper, returned work that has yet to run."""
+
+        def begun() -> T:
+            dropped.detach()
+            return work
+
+        driven: T = getattr(self, _DRIVERS[type(work)])(begun, (), {}, started=True)
+        dropped = weakref.finalize(driven, self.finish, None)
+        return driven
+
+    async def call_async(
+        self, function: Callable[..., Awaitable[T]], args: Args, kwargs: Kwargs, started: bool = False
+    ) -> T:
         token = None
         try:
-            await self.start_async()
+            if not started:
+                await self.start_async()
             token = attach(self.context)
             work = function(*args, **kwargs)
             result = await (work if self.deadline() is None else self.in_time(work))
@@ -82,15 +99,20 @@ class Activity:
             return await work
         try:
             async with asyncio.timeout(deadline - monotonic()) as timeout:
-                return await work
+                result = await work
         except TimeoutError:
             if not timeout.expired():
                 raise
+        if not timeout.expired():  # The work may have swallowed its cancellation.
+            return result
         raise self.expired()
 
-    def iterate(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Generator[Any, Any, Any]:
+    def iterate(
+        self, function: Callable[..., Any], args: Args, kwargs: Kwargs, started: bool = False
+    ) -> Generator[Any, Any, Any]:
         try:
-            self.start()
+            if not started:
+                self.start()
             inner = function(*args, **kwargs)
             resume, value = inner.send, None
             while True:
@@ -115,10 +137,11 @@ class Activity:
             raise
 
     async def iterate_async(
-        self, function: Callable[..., Any], args: Args, kwargs: Kwargs
+        self, function: Callable[..., Any], args: Args, kwargs: Kwargs, started: bool = False
     ) -> AsyncGenerator[Any, Any]:
         try:
-            await self.start_async()
+            if not started:
+                await self.start_async()
             inner = function(*args, **kwargs)
             resume, value = inner.asend, None
             deadline = self.deadline()
@@ -158,57 +181,3 @@ class Activity:
             yield
         finally:
             self._suspend(token)
-
-
-def check_wrappable(function: object) -> None:
-    kind = type(function).__name__
-    is_tool = hasattr(function, "name") and (hasattr(function, "description") or hasattr(function, "func"))
-    if is_tool or hasattr(function, "node_type"):
-        raise TypeError(
-            f"The decorators are in the wrong order: ours got a {kind}. Put @traced_budget and "
-            "@budget.run() directly on the function, below the framework's own, such as @beta_tool."
-        )
-    if not callable(function) or isinstance(function, type):
-        raise TypeError(f"A budget's decorator wraps a function, got {kind}")
-
-
-def wrap(function: Callable[..., Any], begin: Callable[[Context, Args, Kwargs], Activity]) -> Any:
-    """A function of the same kind, name and signature, each of whose calls is an activity."""
-    is_function = inspect.isroutine(function) or isinstance(function, functools.partial)
-    target = function if is_function else type(function).__call__
-
-    def plain(*args: Any, **kwargs: Any) -> Any:
-        return begin(get_current(), args, kwargs).call(function, args, kwargs)
-
-    async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await begin(get_current(), args, kwargs).call_async(function, args, kwargs)
-
-    if inspect.iscoroutinefunction(target):
-        return functools.wraps(function)(coroutine)
-    if inspect.isgeneratorfunction(target):
-        return _generator(
-            function, _yields, lambda *call: begin(get_current(), *call).iterate(function, *call)
-        )
-    if inspect.isasyncgenfunction(target):
-        return _generator(
-            function, _yields_async, lambda *call: begin(get_current(), *call).iterate_async(function, *call)
-        )
-    return functools.wraps(function)(plain)
-
-
-def _generator(function: Callable[..., Any], shape: Any, make: Callable[[Args, Kwargs], Any]) -> Any:
-    """A generator function's body starts too late to see its caller's run, so a proxy stands before one."""
-
-    def call(_wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
-        return make(args if instance is None else (instance, *args), kwargs)
-
-    face = type(shape)(shape.__code__, getattr(function, "__globals__", {}))
-    return wrapt.FunctionWrapper(functools.wraps(function)(face), call)
-
-
-def _yields(*args: Any, **kwargs: Any) -> Iterator[None]:
-    yield
-
-
-async def _yields_async(*args: Any, **kwargs: Any) -> AsyncGenerator[None, None]:
-    yield

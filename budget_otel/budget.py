@@ -1,6 +1,7 @@
 """`Budget`: a policy, and the handle for its runs and accounts."""
 
 from dataclasses import dataclass, field
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
 from budget_otel import scope
@@ -32,8 +33,15 @@ class Budget(Policy):
         _defined.setdefault(self.name, self)
         metrics.active.budget(self)
 
-    def run(self) -> scope.RunScope:
+    def __enter__(self) -> NoReturn:
+        raise TypeError("Open a run of the budget: `with budget.run():`")
+
+    def __exit__(self, *error: object) -> None: ...
+
+    def run(self, key: None = None) -> scope.RunScope:
         """Open a run with fresh counts: `with`, `async with`, or as a decorator on an entry point."""
+        if callable(key):
+            raise TypeError("As a decorator, run needs its parentheses: @budget.run()")
         return scope.RunScope(self)
 
     @property

@@ -5,7 +5,7 @@ from time import monotonic
 from typing import Any
 
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, Tracer, get_current_span, set_span_in_context
+from opentelemetry.trace import Span, Tracer, set_span_in_context
 
 from budget_otel import gate, names, settings, telemetry
 from budget_otel.activity import Activity, Args, Kwargs
@@ -130,12 +130,11 @@ class ToolCall(Activity):
             attributes["budget.tool_calls.remaining"] = left if left > 0 else 0
         if tool.cost and admitted:
             attributes["budget.cost.usd"] = tool.cost
-        if context is not run._context:
-            current = get_current_span(context)
-            if spans.tool_name(getattr(current, "attributes", None)) == tool.name:
-                self.span, self.own_span = current, False
-                spans.annotate(current, attributes)
-                return
+        may_be_open = context is not run._context or spans.last_tool_span.get()
+        if may_be_open and (theirs := spans.opened_for(tool.name, context)):
+            self.span, self.own_span = theirs, False
+            spans.annotate(theirs, attributes)
+            return
         self.span = span = tracer.start_span(tool.span_name, context, attributes=attributes)
         self.context = set_span_in_context(span, context)
 
@@ -152,6 +151,15 @@ class ToolCall(Activity):
         account = gate.first_deadline(self.accounts)
         assert account is not None
         return self._refuse([gate.overtime(account)])
+
+    async def finish_async(self, error: BaseException | None) -> None:
+        if self.meter is not None and self.refusal is None:
+            now = monotonic()  # A shadow deadline cancels nothing, but reports that it would have.
+            if late := [
+                a for a in self.accounts if a.shadow and a.deadline is not None and now >= a.deadline
+            ]:
+                self._refuse([gate.overtime(account) for account in late])
+        self.finish(error)
 
     def finish(self, error: BaseException | None) -> None:
         if self.meter is not None:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from budget_otel import names
-from budget_otel.activity import check_wrappable, wrap
 from budget_otel.budget import Budget
 from budget_otel.call import Tool, ToolCall
 from budget_otel.scope import RunScope
 from budget_otel.usage import Dollars, money
+from budget_otel.wrapping import check_wrappable, wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,7 +59,7 @@ def _name_of(function: Any) -> str:
 
 
 def _check_not_wrapped(function: Any) -> None:
-    if hasattr(function, names.MARK):
+    if hasattr(function.func if isinstance(function, functools.partial) else function, names.MARK):
         raise TypeError(
             f"{_name_of(function)} is already wrapped, so each call would count twice. "
             "Give all of its budgets to one decorator: @traced_budget(first, second)."

@@ -36,7 +36,9 @@ def started(span: Span, context: Context, charge_tool: bool) -> None:
         watched[span_id].charge_tool |= charge_tool
     else:
         span.set_attributes(run._stamp)
-        watched[span_id] = Watch(run, span, charge_tool)
+        watched[span_id] = watch = Watch(run, span, charge_tool)
+        if spans.tool_name(watch.attributes):
+            spans.last_tool_span.set(span)
 
 
 @guarded

@@ -1,16 +1,22 @@
 """Tells whether two calls have equal arguments, without keeping the arguments."""
 
+import dataclasses
 import hashlib
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
 from typing import Any
 
 _MAX_DEPTH = 64
+_MAX_PINNED = 256
+_UNROUNDED = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
 _FRAMEWORKS = {"agents", "langchain", "langgraph", "mcp", "pydantic_ai"}
 _identities: dict[int, bytes] = {}
+_pinned: deque[object] = deque()
 
 
 class Fingerprinter:
@@ -60,7 +66,7 @@ def _encode(value: Any, path: tuple[int, ...]) -> bytes:
     if len(path) > _MAX_DEPTH:
         return _identity(value)
     path = (*path, id(value))
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | ValuesView):
         return b"[%b]" % b"".join([_encode(item, path) for item in value])
     if isinstance(value, Mapping):
         return b"{%b}" % b"".join(sorted([_encode(k, path) + _encode(v, path) for k, v in value.items()]))
@@ -79,6 +85,13 @@ def _encode_object(value: Any, path: tuple[int, ...]) -> bytes:
         return b"t%a;" % (value,)
     if kind.__eq__ is object.__eq__:
         return _identity(value)
+    if isinstance(value, Decimal) and value.is_finite():
+        return b"d%a;" % value.normalize(_UNROUNDED)
+    if dataclasses.is_dataclass(value):
+        fields = [getattr(value, field.name, None) for field in dataclasses.fields(value) if field.compare]
+        return _encode([kind, fields], path)
+    if hasattr(kind, "model_fields"):  # A pydantic model also remembers which fields were given.
+        return _encode([kind, dict(value)], path)
     try:
         _, *state = value.__reduce_ex__(4)
     except Exception:
@@ -93,7 +106,9 @@ def _identity(value: object) -> bytes:
         try:
             weakref.finalize(value, _identities.pop, address, None)
         except TypeError:
-            slots = [getattr(value, slot, None) for slot in getattr(value, "__slots__", ())]
-            return b"@%d%a;" % (address, slots)
-        _identities.setdefault(address, os.urandom(16))
+            _pinned.append(value)  # It takes no weak reference, so a strong one keeps its address its own.
+            if len(_pinned) > _MAX_PINNED:
+                oldest = _pinned.popleft()
+                _identities.pop(id(oldest), None)
+        return _identities.setdefault(address, os.urandom(16))
     return _identities[address]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextvars import Token
 from time import monotonic
 from typing import Protocol
 from weakref import WeakValueDictionary
@@ -55,6 +56,8 @@ class Run:
         self._span: Span | None = None
         #: The context that the run was opened with, while it is open.
         self._context: Context | None = None
+        #: The token of a `with` block that was left while an inner one was still open.
+        self._left: Token[Context] | None = None
         self._stamp = {"budget.name": policy._label, "budget.run.id": self.id}
         alive[self.id] = self
 

@@ -10,7 +10,7 @@ from opentelemetry.context import Context, attach, detach, get_current, set_valu
 from opentelemetry.trace import set_span_in_context
 
 from budget_otel import gate, names, settings, threads
-from budget_otel.activity import Activity, check_wrappable, wrap
+from budget_otel.activity import Activity
 from budget_otel.context import RUN, run_in, with_run
 from budget_otel.policy import Policy
 from budget_otel.run import Run, elapsed
@@ -18,6 +18,7 @@ from budget_otel.stores import Store
 from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics, spans
 from budget_otel.usage import COUNTERS, TOOL, limit_of, plain
+from budget_otel.wrapping import check_wrappable, wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -139,6 +140,8 @@ class RunScope:
         self._opening: Opening | None = None
 
     def __call__(self, function: F) -> F:
+        if isinstance(function, staticmethod | classmethod):
+            return type(function)(self(function.__func__))
         check_wrappable(function)
         wrapped: F = wrap(function, lambda context, _args, _kwargs: Opening(self._policy, context))
         return wrapped
@@ -174,5 +177,13 @@ class RunScope:
     def _detach(self) -> Opening:
         opening, self._opening = self._opening, None
         assert opening is not None
+        run, current = opening.run, run_in(get_current())
+        if run is not None and current is not None and current is not run and run in current._outward():
+            # Interleaved generators leave their blocks out of order. The inner block detaches both.
+            run._left = self._token
+            return opening
         detach(self._token)
+        while (run := run_in(get_current())) is not None and run._left is not None:
+            token, run._left = run._left, None
+            detach(token)
         return opening

@@ -27,8 +27,9 @@ def follow() -> None:
 
 @functools.cache
 def _close_gaps() -> None:
-    """The instrumentor misses `Thread` subclasses that override `run`, and multiprocessing's thread pool."""
+    """The instrumentor misses `Thread` subclasses with a `run`, future callbacks and `ThreadPool`."""
     wrapt.wrap_function_wrapper(threading.Thread, "start", _start)
+    wrapt.wrap_function_wrapper("concurrent.futures", "Future.add_done_callback", _add_callback)
     for method in _POOL_METHODS:
         wrapt.wrap_function_wrapper("multiprocessing.pool", f"ThreadPool.{method}", _submit)
 
@@ -50,6 +51,10 @@ def _start(start: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> An
     if RUN in context.get_current() and type(thread) is not threading.Thread:
         thread.run = _in_context(thread.run)
     return start(*args, **kwargs)
+
+
+def _add_callback(add: Callable[..., Any], _future: Any, args: Any, kwargs: Any) -> Any:
+    return add(_in_context(args[0] if args else kwargs["fn"]))
 
 
 def _submit(submit: Callable[..., Any], _pool: Any, args: Any, kwargs: Any) -> Any:

@@ -96,9 +96,10 @@ def setup(
     """
     global current
     flags = {"require_run": require_run, "charge_tool_spans": charge_tool_spans}
-    for name, flag in flags.items():
-        if not isinstance(flag, bool | None):
-            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    _check(bool, **flags)
+    _check(trace.TracerProvider, tracer_provider=tracer_provider)
+    _check(SpanExporter, exporter=exporter)
+    _check(CollectorRegistry, registry=registry)
     if metrics_port is not None and (type(metrics_port) is not int or not 0 <= metrics_port < 2**16):
         raise ValueError(f"metrics_port must be a whole number from 0 to 65535, got {metrics_port!r}")
     with _lock:
@@ -115,6 +116,12 @@ def setup(
             handle._server = MetricsServer(metrics_host, metrics_port, lambda: handle._registry)
             handle._undo.callback(handle._server.stop)
         return handle
+
+
+def _check(kind: type, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
 
 
 def _global_provider() -> trace.TracerProvider:

@@ -169,3 +169,15 @@ def test_a_forked_child_cannot_spend_a_copy_of_the_allowance():
     inherited, own = printed.splitlines()
     assert "opened before the process forked" in inherited
     assert own == "ran"
+
+
+def test_a_futures_callback_belongs_to_the_run_that_added_it():
+    runs, found = [], []
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(2):
+            go = threading.Event()
+            with Budget("q").run() as run:
+                runs.append(run)
+                pool.submit(go.wait).add_done_callback(lambda _: found.append(current_run()))
+            go.set()
+    assert found == runs

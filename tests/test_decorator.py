@@ -1,6 +1,9 @@
 import asyncio
+import contextlib
+import copy
 import functools
 import inspect
+import pickle
 import typing
 
 import pytest
@@ -68,6 +71,9 @@ def test_outside_beta_tool_it_says_that_the_order_is_wrong(decorate):
         (lambda: traced_budget(3), "wraps a function"),
         (lambda: traced_budget(Budget("q"))(), "argument"),
         (lambda: traced_budget(traced_budget(plain)), "count twice"),
+        (lambda: traced_budget(functools.partial(traced_budget(plain), "a")), "count twice"),
+        (lambda: Budget("q").run(plain), "parentheses"),
+        (lambda: contextlib.ExitStack().enter_context(Budget("q")), r"budget\.run\(\)"),
         (lambda: traced_budget(usd=-1), "usd must"),
         (lambda: traced_budget(name=""), "name must"),
         (lambda: Budget("q").run()(beta_tool(plain)), "wrong order"),
@@ -181,3 +187,62 @@ def test_a_run_on_a_generator_is_open_until_it_closes(seen):
     assert seen.metric("budget_active_runs") == 1
     stream.close()
     assert (seen.metric("budget_active_runs"), seen.metric("budget_runs_total")) == (0, 1)
+
+
+def logged(function):
+    """An ordinary decorator, which hides its function's kind."""
+    return functools.wraps(function)(lambda *args: function(*args))
+
+
+def test_a_run_stays_open_over_work_that_a_plain_wrapper_returns(seen):
+    search, scope = tool(), Budget("q", tool_calls=1).run()
+
+    class Agent:
+        @scope
+        @staticmethod
+        @logged
+        async def ask():
+            return [attempt(search) == "ok" for _ in range(2)]
+
+    @scope
+    @logged
+    def stream():
+        yield from (attempt(search) == "ok" for _ in range(2))
+
+    assert asyncio.run(Agent().ask()) == list(stream()) == [True, False]
+    stream()  # It is dropped before its first step.
+    assert (seen.metric("budget_runs_total"), seen.metric("budget_active_runs")) == (3, 0)
+
+
+def test_the_deadline_holds_behind_a_plain_wrapper_and_against_a_swallowed_cancellation():
+    @traced_budget
+    @logged
+    async def stubborn():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.sleep(30)
+
+    with Budget("q", seconds=0.1).run() as run, pytest.raises(BudgetExceeded):
+        asyncio.run(stubborn())
+    assert run.cut_short
+
+
+def test_blocks_that_generators_leave_out_of_order_leave_no_run_behind():
+    def stream(name):
+        with Budget(name).run() as run:
+            yield
+            yield run in current_run()._outward()
+
+    first, second = stream("first"), stream("second")
+    next(first), next(second)
+    assert (list(first), list(second), current_run()) == ([True], [True], None)
+
+
+@traced_budget
+def wrapped_generator():
+    yield
+
+
+def test_a_wrapped_generator_copies_and_pickles_as_a_function_does():
+    assert (
+        copy.deepcopy(wrapped_generator) is pickle.loads(pickle.dumps(wrapped_generator)) is wrapped_generator
+    )

@@ -109,3 +109,12 @@ def test_a_span_that_never_ends_is_forgotten(seen):
         tracer.start_span("lost")
     gc.collect()
     assert not foreign.watched
+
+
+def test_a_tool_span_is_claimed_across_the_spans_that_lie_between():
+    with capture(charge_tool_spans=True) as seen, Budget("q").run() as run:
+        with tool_span("search"), tracer.start_as_current_span("validate"):
+            tool()()
+        with tool_span("search"):
+            Budget("call").run()(tool())()
+    assert (run.used.tool_calls, seen.spans("execute_tool")) == (2, [])

@@ -98,3 +98,9 @@ def test_each_limit_warns_once_on_its_runs_span(seen):
         (e.attributes["budget.warning.limit"], e.attributes["budget.warning.used"]) for e in span.events
     ]
     assert warnings == [("tool_calls", 7), ("usd", 0.7)]
+
+
+def test_a_shadow_deadline_reports_the_call_that_it_would_have_cancelled():
+    with Budget("q", seconds=0.2, shadow=True).run() as run:
+        asyncio.run(traced_budget(name="nap")(asyncio.sleep)(0.25))
+    assert [(refusal.limit, refusal.shadow) for refusal in run.refusals] == [("seconds", True)]

@@ -2,6 +2,7 @@ import dataclasses
 import datetime
 from decimal import Decimal
 
+import pydantic
 import pytest
 
 from budget_otel import Budget, BudgetExceeded, traced_budget
@@ -16,6 +17,10 @@ def find(query, page=1, *rest, **filters):
 @dataclasses.dataclass
 class Query:
     words: list
+
+
+class Page(pydantic.BaseModel):
+    size: int = 5
 
 
 class Opaque:
@@ -50,7 +55,8 @@ def test_position_and_defaults_do_not_hide_a_repeat():
         ({1, "a", 9}, {9, 1, "a"}),
         (1, 1.0),
         (Query(["a"]), Query(["a"])),
-        (Decimal("1.5"), Decimal("1.5")),
+        (Decimal("1.5"), Decimal("1.50")),
+        (Page(), Page(size=5)),
         (datetime.date(2027, 1, 1), datetime.date(2027, 1, 1)),
         ("\ud800", "\ud800"),
         (loop(), loop()),
@@ -68,9 +74,11 @@ def test_different_arguments_do_not_repeat():
     with Budget("q", repeats=1).run() as run:
         for value in values:
             find(value)
-        for _ in range(20):
-            find(Opaque())  # Each may get the address of the last.
-    assert run.used.tool_calls == len(values) + 20
+        for n in range(300):  # Each may get the address of the last.
+            find(Opaque())
+            find(iter([n]))
+            find({1: n}.values(), page=2)
+    assert run.used.tool_calls == len(values) + 900
 
 
 def test_a_method_repeats_on_one_object_even_as_its_state_changes():

@@ -50,7 +50,17 @@ def test_a_port_that_is_taken_is_named(seen):
         setup(metrics_port=taken.getsockname()[1])
 
 
-@pytest.mark.parametrize("option", [{"metrics_port": "9464"}, {"metrics_port": True}, {"require_run": "no"}])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"metrics_port": "9464"},
+        {"metrics_port": True},
+        {"require_run": "no"},
+        {"exporter": "otlp"},
+        {"registry": "x"},
+        {"tracer_provider": "x"},
+    ],
+)
 def test_a_bad_option_is_named(seen, option):
     with pytest.raises((TypeError, ValueError), match=next(iter(option))):
         setup(**option)

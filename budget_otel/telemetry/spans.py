@@ -1,6 +1,7 @@
 """What budgets write on spans."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from decimal import Decimal
 from typing import Any
 
@@ -17,6 +18,8 @@ SCOPE = "budget_otel"
 
 #: The provider that `setup` was given. Without one, spans go to the global provider.
 provider: TracerProvider | None = None
+#: The last tool span that another library started in this task or thread.
+last_tool_span: ContextVar[Span | None] = ContextVar("budget_otel.last_tool_span", default=None)
 _cached: tuple[TracerProvider | None, Tracer | None] = (None, None)
 
 
@@ -66,6 +69,14 @@ def tool_name(attributes: Mapping[str, Any] | None) -> str | None:
     return (
         None if "budget.outcome" in attributes else names.tidy(attributes.get("gen_ai.tool.name", "unknown"))
     )
+
+
+def opened_for(tool: str, context: Context) -> Span | None:
+    """The span that a framework has already opened for this call of a tool."""
+    for span in (trace.get_current_span(context), last_tool_span.get()):
+        if span and span.is_recording() and tool_name(getattr(span, "attributes", None)) == tool:
+            return span
+    return None
 
 
 @guarded
