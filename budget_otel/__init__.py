@@ -3,9 +3,19 @@
 from budget_otel.budget import Budget
 from budget_otel.context import current_run
 from budget_otel.decorator import traced_budget
+from budget_otel.models.reported import record_usage
 from budget_otel.processor import BudgetSpanProcessor
 from budget_otel.refusal import BudgetExceeded
 from budget_otel.run import Run
 from budget_otel.wiring import setup
 
-__all__ = ["Budget", "BudgetExceeded", "BudgetSpanProcessor", "Run", "current_run", "setup", "traced_budget"]
+__all__ = [
+    "Budget",
+    "BudgetExceeded",
+    "BudgetSpanProcessor",
+    "Run",
+    "current_run",
+    "record_usage",
+    "setup",
+    "traced_budget",
+]

@@ -28,14 +28,14 @@ class Activity:
     def start(self) -> None:
         raise NotImplementedError
 
-    def finish(self, error: BaseException | None) -> None:
+    def finish(self, error: BaseException | None, result: object = None) -> None:
         raise NotImplementedError
 
     async def start_async(self) -> None:
         self.start()
 
-    async def finish_async(self, error: BaseException | None) -> None:
-        self.finish(error)
+    async def finish_async(self, error: BaseException | None, result: object = None) -> None:
+        self.finish(error, result)
 
     def deadline(self) -> float | None:
         """When async work is cancelled, on the monotonic clock."""
@@ -60,7 +60,7 @@ class Activity:
                 detach(token)
         if type(result) in _DRIVERS:
             return self._continue(result)
-        self.finish(None)
+        self.finish(None, result)
         return result
 
     def _continue(self, work: T) -> T:
@@ -90,7 +90,7 @@ class Activity:
         finally:
             if token is not None:
                 detach(token)
-        await self.finish_async(None)
+        await self.finish_async(None, result)
         return result
 
     async def in_time(self, work: Awaitable[T]) -> T:

@@ -7,11 +7,12 @@ from weakref import WeakValueDictionary
 from budget_otel import scope
 from budget_otel.context import current_run
 from budget_otel.policy import Policy
+from budget_otel.refusal import size
 from budget_otel.run import alive, usage_of
 from budget_otel.stores import Store
 from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics
-from budget_otel.usage import Usage
+from budget_otel.usage import TOOL, Usage, limit_of, shown
 
 _defined: WeakValueDictionary[str, "Budget"] = WeakValueDictionary()
 
@@ -43,6 +44,22 @@ class Budget(Policy):
         if callable(key):
             raise TypeError("As a decorator, run needs its parentheses: @budget.run()")
         return scope.RunScope(self)
+
+    def instructions(self) -> str:
+        """The limits, stated for a system prompt. It is empty for a shadow budget, or one with no limits."""
+        sizes = [
+            size(limit_of(name), shown(name, n), name.removeprefix(TOOL)) for name, n in self._limits.items()
+        ]
+        if self.repeats is not None:
+            sizes.append(size("repeats", self.repeats, "any one tool"))
+        if self.seconds is not None:
+            sizes.append(size("seconds", self.seconds))
+        if self.shadow or not sizes:
+            return ""
+        return (
+            f"You have a budget of at most {', '.join(sizes)}. Use it sparingly; if a call is refused, "
+            "do not retry it, and answer from what you already have."
+        )
 
     @property
     def used(self) -> Usage:
@@ -81,7 +98,7 @@ class Budget(Policy):
 
 def _reset(account: Account, store: Store) -> None:
     store.reset(account)
-    account.marks = dict(account.policy._marks)
+    account.marks, account.tools_off = dict(account.policy._marks), False
 
 
 def declare_all() -> None:

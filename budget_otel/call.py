@@ -7,7 +7,7 @@ from typing import Any
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, Tracer, set_span_in_context
 
-from budget_otel import gate, names, settings, telemetry
+from budget_otel import gate, settings, telemetry
 from budget_otel.activity import Activity, Args, Kwargs
 from budget_otel.context import RUN
 from budget_otel.policy import Policy
@@ -38,30 +38,71 @@ class Tool:
         self.counts_repeats = any(policy.repeats is not None for policy in policies)
         self.fingerprint = Fingerprinter(name, function)
         self.span_name = f"execute_tool {name}"
-        names.know(name)
 
 
-class ToolCall(Activity):
-    __slots__ = (
-        "accounts",
-        "args",
-        "kwargs",
-        "meter",
-        "own_run",
-        "own_span",
-        "refusal",
-        "run",
-        "span",
-        "started",
-        "tool",
-    )
+class Call(Activity):
+    """What tool calls and model calls share: a run, a span, a deadline, and the way that they are refused."""
+
+    __slots__ = ("accounts", "own_run", "own_span", "refusal", "run", "span", "started")
 
     run: Run
     accounts: Sequence[Account]
     started: float
     span: Span | None
-    meter: metrics.CallMeter | None
     refusal: Refusal | None
+    own_span: bool
+    own_run: bool
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """The kind and the name."""
+        raise NotImplementedError
+
+    @property
+    def error_kind(self) -> type[BudgetExceeded]:
+        return BudgetExceeded
+
+    def _run_of_its_own(self, tool: Tool) -> Run:
+        if tool.policies or settings.active.require_run:
+            raise RuntimeError(
+                f"{tool.name}() was called outside any run, so its limits could not hold. Open one around "
+                'the work, as in `with Budget("request").run():`, or put `@Budget("call").run()` above '
+                "@traced_budget to make each call a run of its own."
+            )
+        run, self.context = unscoped(self.context)
+        self.own_run = True
+        return run
+
+    def _refuse(self, denials: Sequence[Denial]) -> BudgetExceeded:
+        # The event waits for the end: a span gets one, and the deadline may yet replace a shadow refusal.
+        self.refusal = gate.refuse(self.run, denials, self.key, self.span)
+        return gate.error_for(self.refusal, self.error_kind)
+
+    def deadline(self) -> float | None:
+        account = gate.first_deadline(self.accounts)
+        return None if account is None else account.deadline
+
+    def expired(self) -> Exception:
+        account = gate.first_deadline(self.accounts)
+        assert account is not None
+        if self.refusal is not None and not self.refusal.shadow:  # Two timers saw one deadline.
+            return gate.error_for(self.refusal, self.error_kind)
+        return self._refuse([gate.overtime(account)])
+
+    def _close(self, error: BaseException | None) -> None:
+        if self.span is not None:
+            if self.refusal is not None:
+                spans.refused(self.span, self.refusal)
+            if self.own_span:
+                spans.end(self.span, error)
+        if self.own_run:
+            close(self.run)
+
+
+class ToolCall(Call):
+    __slots__ = ("args", "kwargs", "meter", "tool")
+
+    meter: metrics.CallMeter | None
 
     def __init__(self, tool: Tool, context: Context, args: Args, kwargs: Kwargs) -> None:
         self.tool = tool
@@ -71,9 +112,17 @@ class ToolCall(Activity):
         self.span = self.meter = self.refusal = None
         self.own_span, self.own_run = True, False
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.tool.key
+
+    @property
+    def error_kind(self) -> type[BudgetExceeded]:
+        return settings.tool_error
+
     def start(self) -> None:
         tool = self.tool
-        run: Run = self.context.get(RUN) or self._run_of_its_own()  # type: ignore[assignment]
+        run: Run = self.context.get(RUN) or self._run_of_its_own(tool)  # type: ignore[assignment]
         self.run = run
         self.accounts = accounts = run._accounts_with(tool.policies) if tool.policies else run._accounts
         repeat = (
@@ -102,18 +151,6 @@ class ToolCall(Activity):
             if not admitted:
                 raise refused
 
-    def _run_of_its_own(self) -> Run:
-        tool = self.tool
-        if tool.policies or settings.active.require_run:
-            raise RuntimeError(
-                f"{tool.name}() was called outside any run, so its limits could not hold. Open one around "
-                'the work, as in `with Budget("request").run():`, or put `@Budget("call").run()` above '
-                "@traced_budget to make each call a run of its own."
-            )
-        run, self.context = unscoped(self.context)
-        self.own_run = True
-        return run
-
     def _trace(self, tracer: Tracer, run: Run, admitted: bool) -> None:
         tool, context, own = self.tool, self.context, run._own
         used = own.tally.used["tool_calls"]
@@ -138,21 +175,7 @@ class ToolCall(Activity):
         self.span = span = tracer.start_span(tool.span_name, context, attributes=attributes)
         self.context = set_span_in_context(span, context)
 
-    def _refuse(self, denials: Sequence[Denial]) -> BudgetExceeded:
-        # The event waits for `finish`: a span gets one, and the deadline may yet replace a shadow refusal.
-        self.refusal = gate.refuse(self.run, denials, self.tool.name, self.span)
-        return gate.error_for(self.refusal)
-
-    def deadline(self) -> float | None:
-        account = gate.first_deadline(self.accounts)
-        return None if account is None else account.deadline
-
-    def expired(self) -> Exception:
-        account = gate.first_deadline(self.accounts)
-        assert account is not None
-        return self._refuse([gate.overtime(account)])
-
-    async def finish_async(self, error: BaseException | None) -> None:
+    async def finish_async(self, error: BaseException | None, result: object = None) -> None:
         if self.meter is not None and self.refusal is None:
             now = monotonic()  # A shadow deadline cancels nothing, but reports that it would have.
             if late := [
@@ -161,16 +184,10 @@ class ToolCall(Activity):
                 self._refuse([gate.overtime(account) for account in late])
         self.finish(error)
 
-    def finish(self, error: BaseException | None) -> None:
+    def finish(self, error: BaseException | None, result: object = None) -> None:
         if self.meter is not None:
             try:
                 self.meter.duration.observe(monotonic() - self.started)
             except Exception as failure:
                 telemetry.failed(failure)
-        if self.span is not None:
-            if self.refusal is not None:
-                spans.refused(self.span, self.refusal)
-            if self.own_span:
-                spans.end(self.span, error)
-        if self.own_run:
-            close(self.run)
+        self._close(error)

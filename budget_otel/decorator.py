@@ -2,39 +2,49 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from budget_otel import names
 from budget_otel.budget import Budget
 from budget_otel.call import Tool, ToolCall
+from budget_otel.models.reported import WrappedModelCall
 from budget_otel.scope import RunScope
 from budget_otel.usage import Dollars, money
 from budget_otel.wrapping import check_wrappable, wrap
 
+Kind = Literal["tool", "model"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 @overload
-def traced_budget(function: F, /, *, name: str | None = None, usd: Dollars | None = None) -> F: ...
+def traced_budget(
+    function: F, /, *, name: str | None = None, kind: Kind = "tool", usd: Dollars | None = None
+) -> F: ...
 @overload
 def traced_budget(
-    *budgets: Budget, name: str | None = None, usd: Dollars | None = None
+    *budgets: Budget, name: str | None = None, kind: Kind = "tool", usd: Dollars | None = None
 ) -> Callable[[F], F]: ...
-def traced_budget(*budgets: Any, name: str | None = None, usd: Dollars | None = None) -> Any:
+def traced_budget(
+    *budgets: Any, name: str | None = None, kind: Kind = "tool", usd: Dollars | None = None
+) -> Any:
     """Charge each call of a function to the enclosing runs and to `budgets`, or raise `BudgetExceeded`.
 
     `name` is what limits, spans and metrics call it; the default is the function's name. `usd` is a
-    fixed price for each call. Put this decorator directly on the function, below a framework's own.
+    fixed price for each call. With `kind="model"` the call counts as a model call, and the usage of an
+    Anthropic or OpenAI response that it returns is charged. Put this decorator directly on the
+    function, below a framework's own.
     """
     if any(isinstance(budget, RunScope) for budget in budgets):
         raise TypeError("traced_budget takes the budget itself, without .run()")
     if len(budgets) == 1 and not isinstance(budgets[0], Budget | str):
-        return traced_budget(name=name, usd=usd)(budgets[0])
+        return traced_budget(name=name, kind=kind, usd=usd)(budgets[0])
     for budget in budgets:
         if not isinstance(budget, Budget):
             raise TypeError(
                 f"traced_budget takes Budget objects, got {type(budget).__name__}. For a name, use name=."
             )
+    if kind not in ("tool", "model"):
+        raise ValueError(f'kind must be "tool" or "model", got {kind!r}')
     price = 0 if usd is None else money("usd", usd)
     if name is not None:
         names.checked("name", name)
@@ -45,7 +55,9 @@ def traced_budget(*budgets: Any, name: str | None = None, usd: Dollars | None = 
         check_wrappable(function)
         _check_not_wrapped(function)
         tool = Tool(names.tidy(name or _name_of(function)), budgets, price, function)
-        wrapper = wrap(function, functools.partial(ToolCall, tool))
+        wrapper = wrap(function, functools.partial(ToolCall if kind == "tool" else WrappedModelCall, tool))
+        if kind == "tool":
+            names.know(tool.name)
         setattr(wrapper, names.MARK, tool)
         return wrapper
 

@@ -83,11 +83,16 @@ def overtime(account: Account) -> Denial:
     return Denial(account, "seconds", account.policy.seconds or 0, round(monotonic() - account.opened, 3))
 
 
-def refuse(run: Run, denials: Sequence[Denial], name: str, span: Span | None) -> Refusal:
+def refuse(run: Run, denials: Sequence[Denial], key: tuple[str, str], span: Span | None) -> Refusal:
     """Record a call's denials on its runs and in the metrics. Returns the refusal that speaks for them."""
+    kind, name = key
     if not denials[0].account.shadow:
-        denials = [max(denials, key=lambda denial: _stops_all_tools(denial, name))]
+        denials = [denial := max(denials, key=lambda denial: _stops_all_tools(denial, name))]
         cut_short(run)
+        if kind == "tool":
+            denial.account.tools_off |= _stops_all_tools(denial, name)
+            for each in run._outward():
+                each._turns.refused += 1
     exemplar = spans.exemplar(span)
     refusals = [_refusal(denial, name) for denial in denials]
     for denial, refusal in zip(denials, refusals, strict=True):

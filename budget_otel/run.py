@@ -29,6 +29,26 @@ class Unfinished(Protocol):
         """Charge what is known so far."""
 
 
+class Turns:
+    """Tells when a model has asked only for refused tools, two turns in a row."""
+
+    __slots__ = ("_last", "_streak", "refused")
+
+    def __init__(self) -> None:
+        self.refused = self._streak = 0
+        self._last = 0, 0
+
+    def next(self, admitted: int) -> bool:
+        """Begin a turn, given the tool calls admitted so far."""
+        last_admitted, last_refused = self._last
+        self._last = admitted, self.refused
+        if admitted == last_admitted and self.refused > last_refused:
+            self._streak += 1
+        elif admitted != last_admitted or self._streak >= 2:
+            self._streak = 0
+        return self._streak >= 2
+
+
 class Run:
     """One use of a budget. It stays readable for as long as the caller keeps it."""
 
@@ -50,6 +70,7 @@ class Run:
         self._counts_repeats: bool = policy.repeats is not None or bool(parent and parent._counts_repeats)
         self._refusals: list[Refusal] = []
         self._cut_short = False
+        self._turns = Turns()
         self._unfinished: set[Unfinished] = set()
         self._meter = metrics.active.budget(policy)
         self._tracer = spans.tracer()

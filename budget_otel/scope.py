@@ -17,7 +17,7 @@ from budget_otel.run import Run, elapsed
 from budget_otel.stores import Store
 from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics, spans
-from budget_otel.usage import COUNTERS, TOOL, limit_of, plain
+from budget_otel.usage import COUNTERS, TOKEN_COUNTERS, TOOL, limit_of, plain
 from budget_otel.wrapping import check_wrappable, wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -76,7 +76,7 @@ class Opening(Activity):
                 self.context = set_span_in_context(run._span, self.context)
                 run._context = self.context
 
-    def finish(self, error: BaseException | None) -> None:
+    def finish(self, error: BaseException | None, result: object = None) -> None:
         run = self.run
         if run is None:
             return
@@ -89,11 +89,23 @@ class Opening(Activity):
                 names.report_unknown(account.policy.name, account.policy.per_tool)
             if (slot := latest.get(account.policy.name)) is not None:
                 slot.found = account, run._store
+        if _blind(run):
+            run._meter.unmetered()
         failed = error is not None and not isinstance(error, GeneratorExit)
         run._meter.closed("cut_short" if run._cut_short else "error" if failed else "completed")
         if run._span is not None:
             spans.annotate(run._span, _summary(run))
             spans.end(run._span, error)
+
+
+def _blind(run: Run) -> bool:
+    """Whether tools ran under model limits with no sign of the model that must have asked for them."""
+    used, limits = run._own.tally.used, run._own.limits
+    if not used["tool_calls"] or used["model_calls"] or used["tokens"]:
+        return False
+    return any(name in limits for name in ("model_calls", *TOKEN_COUNTERS)) or (
+        "usd" in limits and not used["usd"]
+    )
 
 
 def _readings(account: Account) -> tuple[dict[str, float], dict[str, float]]:

@@ -1,6 +1,7 @@
 """`setup`: wires the processor, the exporter, the metrics and the process's settings."""
 
 import threading
+from collections.abc import Mapping
 from contextlib import ExitStack
 from weakref import WeakKeyDictionary
 
@@ -10,9 +11,12 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from prometheus_client import REGISTRY, CollectorRegistry
 
 from budget_otel import budget, foreign, settings
+from budget_otel.context import run_in
+from budget_otel.models.prices import checked as checked_prices
 from budget_otel.processor import BudgetSpanProcessor
-from budget_otel.telemetry import guarded, metrics, otlp, spans
+from budget_otel.telemetry import guarded, metrics, otlp, sampling, spans
 from budget_otel.telemetry.server import MetricsServer
+from budget_otel.usage import Dollars
 
 
 class _Installed(BudgetSpanProcessor):
@@ -86,6 +90,7 @@ def setup(
     tracer_provider: trace.TracerProvider | None = None,
     exporter: SpanExporter | None = None,
     registry: CollectorRegistry | None = None,
+    prices: Mapping[str, Mapping[str, Dollars]] | None = None,
     require_run: bool | None = None,
     charge_tool_spans: bool | None = None,
 ) -> Handle:
@@ -102,6 +107,7 @@ def setup(
     _check(CollectorRegistry, registry=registry)
     if metrics_port is not None and (type(metrics_port) is not int or not 0 <= metrics_port < 2**16):
         raise ValueError(f"metrics_port must be a whole number from 0 to 65535, got {metrics_port!r}")
+    rates = {} if prices is None else checked_prices(prices)
     with _lock:
         handle = current = current or Handle()
         spans.provider = provider = tracer_provider or spans.provider or _global_provider()
@@ -112,6 +118,7 @@ def setup(
         metrics.active = metrics.of(handle._registry)
         budget.declare_all()
         vars(settings.active).update({name: flag for name, flag in flags.items() if flag is not None})
+        settings.active.prices.update(rates)
         if metrics_port is not None and handle._server is None:
             handle._server = MetricsServer(metrics_host, metrics_port, lambda: handle._registry)
             handle._undo.callback(handle._server.stop)
@@ -136,6 +143,7 @@ def _join(handle: Handle, provider: TracerProvider, exporter: SpanExporter | Non
     if provider not in _installed:
         _installed[provider] = _Installed()
         provider.add_span_processor(_installed[provider])
+    handle._undo.callback(sampling.record_within(provider.sampler, run_in))
     # An application that made its own provider has its own exporters, and would get each span twice.
     if exporter is None and provider is _made and not _installed[provider].exports:
         exporter = otlp.from_environment()

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from budget_otel.testing import capture
+from examples.scripted_model import ScriptedModel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -32,3 +33,9 @@ def program():
         return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
     return find
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as server:
+        yield server

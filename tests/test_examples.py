@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support import ROOT, python
 
 
@@ -7,3 +9,11 @@ def test_the_quick_start_shows_a_refusal_its_trace_and_the_counters(tmp_path):
     assert "(cut short)" in printed
     assert "execute_tool find_order  refused  [budget.refused]" in printed
     assert 'budget_refusals_total{budget="question",limit="tool_calls",mode="enforce"} 1.0' in printed
+
+
+@pytest.mark.parametrize("name", ["anthropic_agent", "openai_agent"])
+def test_an_agent_ends_with_an_answer_and_says_that_it_was_cut_short(name):
+    printed = python(f"examples/{name}.py")
+    assert "I could not check the rest.\n\nThis answer was cut short" in printed
+    for limit in ("per_tool", "repeats", "tool_calls"):
+        assert f"refused by {limit}" in printed

@@ -48,6 +48,7 @@ class Account:
         "repeats",
         "shadow",
         "tally",
+        "tools_off",
     )
 
     def __init__(self, key: str, policy: Policy, opened: float, *, all_tools: bool = True) -> None:
@@ -60,6 +61,8 @@ class Account:
         self.marks = dict(policy._marks)
         #: False for a budget that was given to some tools only.
         self.all_tools = all_tools
+        #: Set once a tool has been refused by a limit that all tools share.
+        self.tools_off = False
         self.opened = opened
         self.closed: float | None = None
         self.deadline = None if policy.seconds is None else opened + policy.seconds

@@ -34,7 +34,8 @@ def settle(accounts: Sequence[Account], amounts: Amounts, hold: Hold | None) -> 
     """Charge what has already been spent, whatever the limits."""
     for account in accounts:
         tally = account.tally
-        _add(tally.used, amounts, 1)
+        for counter, amount in amounts.items():  # A correction is negative, and may follow a reset.
+            tally.used[counter] = max(0, tally.used[counter] + amount)
         tally.suspect = True
         if hold is not None and not account.shadow:
             _replace(tally, hold)

@@ -1,6 +1,6 @@
 """Moves the metrics. Series are bound once, exist at 0 before they move, and are bounded in number."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -80,8 +80,30 @@ class BudgetMeter:
         self._refusals(limit, shadow).inc(exemplar=exemplar)
 
     @guarded
-    def charged(self, key: tuple[str, str]) -> None:
+    def charged(self, key: tuple[str, str], price: int = 0) -> None:
         self.call(key).charged.inc()
+        if price:
+            self.spent(key, (), price)
+
+    @guarded
+    def turned_away(self, key: tuple[str, str]) -> None:
+        self.call(key).refused.inc()
+
+    @guarded
+    def spent(self, key: tuple[str, str], tokens: Sequence[int], cost: int) -> None:
+        """`tokens` has the fresh input, the output, the cache reads and the cache writes."""
+        meter = self.call(key)
+        for series, amount in zip(meter.tokens, tokens, strict=False):
+            series.inc(amount)
+        meter.cost.inc(plain("usd", cost))
+
+    @guarded
+    def timed(self, key: tuple[str, str], seconds: float) -> None:
+        self.call(key).duration.observe(seconds)
+
+    @guarded
+    def unmetered(self) -> None:
+        self._families.unmetered.labels(self._label).inc()
 
     @guarded
     def opened(self) -> None:

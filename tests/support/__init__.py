@@ -50,3 +50,15 @@ def python(*args, cwd=ROOT, timeout=120, **env):
 
 def script(code, **env):
     return python("-c", textwrap.dedent(code), **env).strip()
+
+
+def holds(run):
+    """The holds that are left on a run's accounts."""
+    run._store.read(run._accounts)
+    return [
+        amount
+        for account in run._accounts
+        if not account.shadow
+        for amount in account.tally.held.values()
+        if amount
+    ]

@@ -1,0 +1,130 @@
+"""Budgets for the Anthropic SDK: `client = budgeted(Anthropic())`."""
+
+import re
+from typing import Any, TypeVar
+
+from opentelemetry.context import attach, detach, get_current
+
+from budget_otel import settings
+from budget_otel.context import run_in
+from budget_otel.integrations import needs_extra
+from budget_otel.models import estimate, prices
+from budget_otel.models.http import Exchange, outside_any_run, shortened, without_run_id
+from budget_otel.models.policy import USEFUL_REPLY, Ask, Grant
+from budget_otel.models.spend import Model, number, variant_of
+from budget_otel.refusal import BudgetExceeded
+
+with needs_extra("anthropic"):
+    import anthropic
+    from anthropic.lib.tools import ToolError
+
+__all__ = ["budgeted"]
+
+Client = TypeVar("Client")
+
+_SPENDS = re.compile(r"/v1/messages/?$")
+_MIN_THINKING = 1024
+
+
+class ToolRefused(BudgetExceeded, ToolError):
+    """The tool runner sends a `ToolError`'s text to the model as it is, and logs no traceback."""
+
+    def __init__(self, message: str, **details: Any) -> None:
+        super().__init__(message, **details)
+        self.content = message
+
+
+settings.tool_error = ToolRefused
+
+
+def budgeted(client: Client) -> Client:
+    """A copy of an Anthropic client, sync or async, whose requests answer to the enclosing runs."""
+    source: Any = client
+    if not hasattr(source, "with_middleware"):
+        raise TypeError(f"budgeted takes an Anthropic client, got {type(client).__name__}")
+    prices.warm()
+    if any(isinstance(each, _Budgets) for each in source.middleware):
+        return client
+    copy: Client = source.with_middleware(_Budgets(source.timeout))
+    return copy
+
+
+class _Budgets(anthropic.Middleware):
+    def __init__(self, timeout: Any) -> None:
+        self._timeout = timeout
+
+    def handle(self, request: anthropic.APIRequest, call_next: anthropic.CallNext) -> Any:
+        if exchange := _exchange(request):
+            return exchange.send(lambda: call_next(self._rewritten(request, exchange.grant)))
+        token = attach(without_run_id(get_current()))
+        try:
+            return call_next(request)
+        finally:
+            detach(token)
+
+    async def handle_async(self, request: anthropic.APIRequest, call_next: anthropic.AsyncCallNext) -> Any:
+        if exchange := _exchange(request):
+            return await exchange.send_async(lambda: call_next(self._rewritten(request, exchange.grant)))
+        token = attach(without_run_id(get_current()))
+        try:
+            return await call_next(request)
+        finally:
+            detach(token)
+
+    def _rewritten(self, request: anthropic.APIRequest, grant: Grant) -> anthropic.APIRequest:
+        if not any(grant):
+            return request
+        body: Any = request.json
+        timeout = self._timeout if isinstance(request.timeout, anthropic.NotGiven) else request.timeout
+        changes: dict[str, Any] = {}
+        if grant.timeout is not None:
+            changes["timeout"] = anthropic.Timeout(
+                **shortened(anthropic.Timeout(timeout).as_dict(), grant.timeout)
+            )
+        return request.copy(body={**body, **_changes(body, grant)}, **changes)
+
+
+def _exchange(request: anthropic.APIRequest) -> Exchange | None:
+    body = request.json
+    if not isinstance(body, dict) or not _SPENDS.search(request.url.partition("?")[0]):
+        return None
+    context = get_current()
+    run = run_in(context)
+    if run is None:
+        outside_any_run()
+        return None
+    continues = (body.get("thread") or {}).get("previous_message_id")
+    has_tools = bool(body.get("tools")) or bool(continues and estimate.recall(continues).has_tools)
+    choice = (body.get("tool_choice") or {}).get("type", "auto")
+    ask = Ask(
+        Model(str(body.get("model")), "anthropic", variant=variant_of(body)),
+        lambda: body,
+        cap=number(body, "max_tokens") if "max_tokens" in body else None,
+        has_tools=has_tools,
+        may_call_tools=choice == "auto" or (choice == "any" and len(body.get("tools") or ()) != 1),
+        continues=continues,
+        streams=request.stream,
+    )
+    return Exchange(run, context, "anthropic", ask, retry=request.retries_taken > 0)
+
+
+def _changes(body: dict[str, Any], grant: Grant) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    choice = body.get("tool_choice") or {"type": "auto"}
+    if grant.tools_off:
+        changes["tool_choice"] = {"type": "none"}
+    elif grant.one_tool_at_a_time and choice["type"] != "none":
+        changes["tool_choice"] = {**choice, "disable_parallel_tool_use": True}
+    if grant.cap is not None:
+        changes |= {"max_tokens": grant.cap, **thinking_within(body.get("thinking"), grant.cap)}
+    return changes
+
+
+def thinking_within(thinking: Any, cap: int) -> dict[str, Any]:
+    """Thinking must stay below the output cap, and leave room for a reply."""
+    room = cap - USEFUL_REPLY
+    if number(thinking, "budget_tokens") <= max(room, 0):
+        return {}
+    return {
+        "thinking": {**thinking, "budget_tokens": room} if room >= _MIN_THINKING else {"type": "disabled"}
+    }

@@ -1,0 +1,152 @@
+"""Budgets for the OpenAI SDK: `client = budgeted(OpenAI())`."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import wrapt
+from opentelemetry.context import attach, detach, get_current
+
+from budget_otel.context import run_in
+from budget_otel.integrations import needs_extra
+from budget_otel.models import prices
+from budget_otel.models.http import Exchange, outside_any_run, shortened, without_run_id
+from budget_otel.models.policy import Ask
+from budget_otel.models.spend import Model, number, variant_of
+from budget_otel.refusal import BudgetExceeded
+
+with needs_extra("openai"):
+    import openai
+
+__all__ = ["budgeted"]
+
+Client = TypeVar("Client", bound="openai.OpenAI | openai.AsyncOpenAI")
+
+_SPENDS = re.compile(r"/(chat/completions|completions|responses|responses/compact|embeddings)/?$")
+_CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
+
+
+# The SDK lets its own errors through. Some versions wrap and retry any other.
+class RequestRefused(BudgetExceeded, openai.OpenAIError): ...
+
+
+class RequestMistake(RuntimeError, openai.OpenAIError): ...
+
+
+def budgeted(client: Client) -> Client:
+    """A copy of an OpenAI client, sync or async, whose requests answer to the enclosing runs."""
+    if not isinstance(client, openai.OpenAI | openai.AsyncOpenAI):
+        raise TypeError(f"budgeted takes an OpenAI client, got {type(client).__name__}")
+    prices.warm()
+    source: Any = client
+    http = (
+        source._client
+    )  # The SDK has no middleware, and no public way to read the client that it was given.
+    if isinstance(http, _Sync | _Async):
+        return client
+    copy: Client = source.copy(http_client=(_Sync if isinstance(client, openai.OpenAI) else _Async)(http))
+    return copy
+
+
+class _Sync(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    def send(self, request: Any, **options: Any) -> Any:
+        with _in_the_sdk(request) as exchange:
+            if exchange is None:
+                return self.__wrapped__.send(request, **options)
+            return exchange.send(lambda: self.__wrapped__.send(exchange.rewritten(request), **options))
+
+
+class _Async(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    async def send(self, request: Any, **options: Any) -> Any:
+        with _in_the_sdk(request) as exchange:
+            if exchange is None:
+                return await self.__wrapped__.send(request, **options)
+            return await exchange.send_async(
+                lambda: self.__wrapped__.send(exchange.rewritten(request), **options)
+            )
+
+
+@contextmanager
+def _in_the_sdk(request: Any) -> Iterator["_Exchange | None"]:
+    context = get_current()
+    token = attach(without_run_id(context))
+    try:
+        endpoint = _SPENDS.search(request.url.path) if request.method == "POST" else None
+        run = run_in(context) if endpoint else None
+        if endpoint and run is None:
+            outside_any_run()
+        yield _Exchange(run, context, request, endpoint[1]) if endpoint and run else None
+    except RuntimeError as error:
+        if type(error) is RuntimeError:
+            raise RequestMistake(*error.args) from error
+        raise
+    finally:
+        detach(token)
+
+
+class _Exchange(Exchange):
+    @property
+    def error_kind(self) -> type[BudgetExceeded]:
+        return RequestRefused
+
+    def __init__(self, run: Any, context: Any, request: Any, endpoint: str) -> None:
+        self._body = body = json.loads(request.read())
+        self._endpoint = endpoint
+        self.detached = bool(body.get("background") and not body.get("stream"))
+        tools, choice = body.get("tools") or (), body.get("tool_choice") or "auto"
+        mode = choice if isinstance(choice, str) else choice.get("allowed_tools", choice).get("mode")
+        held_by_provider = body.get("conversation") or body.get("prompt" if endpoint == "responses" else "")
+        ask = Ask(
+            Model(
+                str(body.get("model")),
+                "openai",
+                f"{request.url.scheme}://{request.url.host}",
+                variant_of(body),
+            ),
+            lambda: body,
+            cap=next((number(body, name) for name in _CAPS if body.get(name) is not None), None),
+            has_tools=bool(tools),
+            may_call_tools=mode == "auto" or (mode == "required" and len(tools) > 1),
+            continues=body.get("previous_response_id")
+            or (json.dumps(held_by_provider) if held_by_provider else None),
+            replies=max(number(body, "n"), number(body, "best_of"), 1),
+            embedding=endpoint == "embeddings",
+            streams=bool(body.get("stream")),
+        )
+        retry = request.headers.get("x-stainless-retry-count", "0") != "0"
+        super().__init__(run, context, "openai", ask, retry=retry)
+
+    def rewritten(self, request: Any) -> Any:
+        body, grant = self._body, self.grant
+        changes: dict[str, Any] = {}
+        if grant.cap is not None and self._endpoint != "responses/compact":
+            usual = {"responses": _CAPS[1], "completions": _CAPS[2]}.get(self._endpoint, _CAPS[0])
+            changes |= dict.fromkeys(
+                [name for name in _CAPS if body.get(name) is not None] or [usual], grant.cap
+            )
+        if grant.tools_off:
+            changes["tool_choice"] = "none"
+        elif grant.one_tool_at_a_time:
+            changes["parallel_tool_calls"] = False
+        options = body.get("stream_options") or {}
+        wants_usage = any(not account.shadow for account in self.accounts)
+        if (
+            self.ask.streams
+            and "completions" in self._endpoint
+            and not options.get("include_usage")
+            and wants_usage
+        ):
+            changes["stream_options"] = {**options, "include_usage": True}
+            self.hide_usage = True
+        if grant.timeout is not None:
+            request.extensions["timeout"] = shortened(request.extensions.get("timeout", {}), grant.timeout)
+        if not changes:
+            return request
+        headers = request.headers.copy()
+        headers.pop("content-length", None)
+        content = json.dumps(body | changes, separators=(",", ":")).encode()
+        return type(request)(
+            request.method, request.url, headers=headers, content=content, extensions=request.extensions
+        )

@@ -1,0 +1,1 @@
+"""Model requests: their usage, their prices, and the policy that every adapter shares."""

@@ -1,0 +1,74 @@
+"""Reads model calls from the spans of SDKs and instrumentors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from budget_otel.models.spend import Model, Spend, number
+
+_EMBEDS = {
+    "gen_ai.operation.name": {
+        "chat": False,
+        "text_completion": False,
+        "generate_content": False,
+        "embeddings": True,
+    },
+    "openinference.span.kind": {"LLM": False, "EMBEDDING": True},
+    "llm.request.type": {"chat": False, "completion": False, "embedding": True},
+}
+_INPUT = ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "llm.token_count.prompt")
+_OUTPUT = ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens", "llm.token_count.completion")
+_TOTAL = ("gen_ai.usage.total_tokens", "llm.usage.total_tokens", "llm.token_count.total")
+_CACHE_READ = (
+    "gen_ai.usage.cache_read.input_tokens",
+    "gen_ai.usage.cache_read_input_tokens",
+    "llm.token_count.prompt_details.cache_read",
+)
+_CACHE_WRITE = (
+    "gen_ai.usage.cache_write.input_tokens",
+    "gen_ai.usage.cache_creation.input_tokens",
+    "gen_ai.usage.cache_creation_input_tokens",
+    "llm.token_count.prompt_details.cache_write",
+)
+_MODEL = ("gen_ai.request.model", "llm.request.model_name", "llm.model_name", "embedding.model_name")
+_PROVIDER = ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
+
+# A span that reports no usage shows nothing of its request but how long that took.
+_ASSUMED_INPUT = 1_000
+_ASSUMED_OUTPUT = 256
+_TOKENS_A_SECOND = 300
+
+
+def _first(attributes: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((attributes[key] for key in keys if key in attributes), None)
+
+
+def embeds(attributes: Mapping[str, Any]) -> bool | None:
+    """True for an embedding, False for any other model call, and `None` for a span that is neither."""
+    for key, kinds in _EMBEDS.items():
+        if key in attributes:
+            return kinds.get(str(attributes[key]))
+    return None
+
+
+def model_in(attributes: Mapping[str, Any]) -> Model:
+    name, provider = _first(attributes, (*_MODEL, "gen_ai.response.model")), _first(attributes, _PROVIDER)
+    return Model(str(name), str(provider).lower() if provider else None) if name else Model()
+
+
+def spend_in(attributes: Mapping[str, Any], seconds: float) -> tuple[Spend, bool, bool]:
+    """The usage, with guesses for what is missing; then whether the input and the output were reported."""
+    inward, outward = _first(attributes, _INPUT), _first(attributes, _OUTPUT)
+    if embeds(attributes):
+        outward = 0
+    most = number(attributes.get("gen_ai.request.max_tokens")) or 2**40
+    guess = min(most, _ASSUMED_OUTPUT + int(_TOKENS_A_SECOND * seconds))
+    tokens, output = (
+        _ASSUMED_INPUT if inward is None else number(inward),
+        guess if outward is None else number(outward),
+    )
+    read, written = number(_first(attributes, _CACHE_READ)), number(_first(attributes, _CACHE_WRITE))
+    if number(_first(attributes, _TOTAL)) == tokens + output + read + written:
+        tokens += read + written
+    spend = Spend(tokens, output, read, written, id=attributes.get("gen_ai.response.id"))
+    spend.model = attributes.get("gen_ai.response.model")
+    return spend, inward is not None, outward is not None

@@ -1,0 +1,210 @@
+"""A model request on its way through an adapter: hold, clamp, send, settle."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import Any, NoReturn
+
+from opentelemetry.context import Context, set_value
+from opentelemetry.trace import set_span_in_context
+
+from budget_otel import foreign, gate
+from budget_otel.call import Call
+from budget_otel.models import estimate, policy
+from budget_otel.models.policy import HELD, USEFUL_REPLY, Ask, Grant, WorstCase
+from budget_otel.models.request import ENCLOSING, Request, join, latest
+from budget_otel.models.spend import Model, Spend
+from budget_otel.run import Run
+from budget_otel.stores.account import Denial, Hold
+from budget_otel.telemetry import spans
+from budget_otel.waiting import on_event_loop
+
+MAX_WAIT = 30.0
+_NEVER_SENT = {"BudgetExceeded", "ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol"}
+
+
+class ModelCall(Call):
+    """After `start`, `grant` says how to change the request. Before `finish`, `report` gives its usage."""
+
+    request: Request
+    #: A fixed price, which only a wrapper has.
+    price = 0
+
+    def __init__(self, run: Run, context: Context, layer: str, ask: Ask, *, retry: bool = False) -> None:
+        self.span = self.refusal = None
+        self.own_span, self.own_run = True, False
+        self.run, self.context, self.layer, self.ask, self.retry = run, context, layer, ask, retry
+        self.grant = Grant()
+        self.joined = self.admitted = False
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.request.key
+
+    def start(self) -> None:
+        self._join()
+        for pause in self._admit(may_wait=not on_event_loop()):
+            time.sleep(pause)
+
+    async def start_async(self) -> None:
+        self._join()
+        for pause in self._admit(may_wait=True):
+            await asyncio.sleep(pause)
+
+    def _join(self) -> None:
+        request = latest.get() if self.retry else None
+        if request is None or request.done or request.run is not self.run or self.layer not in request.layers:
+            enclosing = foreign.enclosing_request(self.context)
+            request = join(self.run, self.layer, self.ask.model, self.ask.embedding, enclosing)
+        else:
+            request.open_layers += 1
+        self.request, self.accounts, self.joined = request, request.accounts, True
+        request.gated, request.so_far = True, None
+        self.run._unfinished.discard(request)
+        if self.ask.model.name != Model().name:
+            request.model = self.ask.model
+
+    def _worst_case(self) -> WorstCase | None:
+        limited = any(counter in account.limits for account in self.accounts for counter in HELD)
+        return WorstCase.of(self.ask, self.accounts) if limited else None
+
+    def _admit(self, may_wait: bool) -> Iterator[float]:
+        """Admit the request or raise. It yields each pause that it needs while other holds are in the way."""
+        request, accounts = self.request, self.accounts
+        amounts = {} if request.counted_in or self.ask.embedding else {"model_calls": 1}
+        if self.price:
+            amounts["usd"] = self.price
+        worst = self._worst_case()
+        asked, highest = policy.reply_bounds(self.ask)
+        cap, useful = asked, min(USEFUL_REPLY, asked)
+        give_up, pause = monotonic() + MAX_WAIT, 0.002
+        while True:
+            hold = Hold(request.hold_id, worst.amounts(cap), worst.amounts(useful)) if worst else None
+            denials = self._ask_gate(amounts, hold)
+            if not denials or denials[0].account.shadow:
+                break
+            firm = [denial for denial in denials if denial.counter not in HELD]
+            if firm or worst is None or self.price:
+                self._turn_away(firm or denials)
+            room, tightest = worst.affordable(accounts)
+            if useful <= cap <= room:  # Only other requests' holds are in the way.
+                if may_wait and monotonic() < give_up and not request.behind_own_hold():
+                    yield min(
+                        pause * random.uniform(0.5, 1), max(0, (self.deadline() or give_up) - monotonic())
+                    )
+                    pause = min(pause * 2, 0.05)
+                    continue
+                room, tightest = worst.affordable(accounts, beside_holds_but=request.hold_id)
+            if room < useful:
+                self._turn_away([tightest] if tightest else denials)
+            if room < cap:
+                cap = int(min(room, highest))
+        self._let_through(denials, cap if cap < asked else None, worst, useful)
+
+    def _ask_gate(self, amounts: dict[str, int], hold: Hold | None) -> Sequence[Denial]:
+        denials = gate.admit(self.run, self.accounts, amounts, None, hold)
+        if not denials or denials[0].account.shadow:
+            request = self.request
+            self.admitted = request.in_flight = True
+            if not request.counted_in:
+                request.counted_in = self.accounts
+                self.run._meter.charged(request.key, self.price)
+            request.held = hold.amounts if hold else {}
+        return denials
+
+    def _turn_away(self, denials: Sequence[Denial]) -> NoReturn:
+        self._trace({"budget.outcome": "refused"})
+        self.run._meter.turned_away(self.request.key)
+        raise self._refuse(denials)
+
+    def _let_through(
+        self, denials: Sequence[Denial], cap: int | None, worst: WorstCase | None, useful: int
+    ) -> None:
+        request, ask = self.request, self.ask
+        self.started = monotonic()
+        # The outermost adapter decides, since it alone knows which tools carry a structured answer.
+        if ask.has_tools and request.decider is None:
+            request.decider, request.last = self.layer, policy.is_last(self.run, self.accounts, worst, useful)
+        tools_off = request.last and request.decider == self.layer and ask.may_call_tools
+        if tools_off:
+            gate.cut_short(self.run)
+        request.cap = cap or request.cap
+        serial = ask.has_tools and any(not (a.policy.parallel_tools or a.shadow) for a in self.accounts)
+        deadline = self.deadline()
+        self.grant = Grant(
+            cap, tools_off, serial, None if deadline is None else max(deadline - monotonic(), 0.001)
+        )
+        changes = {"budget.output_cap": cap, "budget.last_answer": tools_off}
+        self._trace(
+            {"budget.outcome": "charged", **{name: value for name, value in changes.items() if value}}
+        )
+        if denials:
+            self._refuse(denials)
+        self.context = set_value(ENCLOSING, request, self.context)
+
+    def _trace(self, attributes: dict[str, Any]) -> None:
+        run, request = self.run, self.request
+        shared = next(
+            (span for span in (request.own_span, request.their_span()) if span and span.is_recording()), None
+        )
+        if shared is not None:
+            self.span, self.own_span = shared, False
+            spans.annotate(shared, attributes)
+        elif run._tracer is not None:
+            operation, name = "embeddings" if self.ask.embedding else "chat", request.key[1]
+            attributes |= {"gen_ai.operation.name": operation, "gen_ai.request.model": name, **run._stamp}
+            self.span = request.own_span = spans.start(
+                run._tracer, f"{operation} {name}", self.context, attributes
+            )
+            if self.span is not None:
+                self.context = set_span_in_context(self.span, self.context)
+
+    def expired(self) -> Exception:
+        if not self.own_span and self.span is not None and not self.span.is_recording():
+            self.own_span = True  # The SDK ended its span when the connection closed.
+            self._trace({"budget.outcome": "charged"})
+        return super().expired()
+
+    def report(self, spend: Spend | None, *, metered: bool = True, retryable: bool = False) -> None:
+        """Charge the request's usage, unless a layer inside this one has."""
+        if spend is not None and spend.id:
+            estimate.remember(spend.id, estimate.Thread(spend.input + spend.output, self.ask.has_tools))
+        if self.layer in self.request.totals:
+            spend, metered = None, True
+        self.request.charge(spend, metered=metered, retryable=retryable)
+
+    def guess(self, received: object = "") -> Spend:
+        """A high estimate of the usage, from the output that arrived."""
+        return Spend(self.ask.input.tokens, estimate.input_of(received).tokens)
+
+    def finish(self, error: BaseException | None, result: object = None) -> None:
+        if self.joined:
+            self.close(error)
+
+    def close(self, error: BaseException | None) -> None:
+        request = self.request
+        request.open_layers -= 1
+        if self.admitted:
+            if request.in_flight:
+                unknown = error is None or _may_have_spent(error)
+                self.report(
+                    self.guess() if unknown else None, metered=not unknown, retryable=error is not None
+                )
+            self.run._meter.timed(request.key, monotonic() - self.started)
+        self._close(error)
+
+
+def _may_have_spent(error: BaseException | None) -> bool:
+    """False if the provider rejected the request, or never got it."""
+    for _ in range(10):
+        if error is None:
+            break
+        status = getattr(error, "status_code", None)
+        if (isinstance(status, int) and status >= 400) or _NEVER_SENT & {
+            k.__name__ for k in type(error).__mro__
+        }:
+            return False
+        error = error.__cause__
+    return True

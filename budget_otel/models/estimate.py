@@ -1,0 +1,119 @@
+"""Estimates tokens without a tokenizer, and errs high."""
+
+import base64
+import re
+import string
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+IMAGE = 5_000
+PDF_PAGE = 4_000
+#: For what the request only points to: a file, or a conversation that this process has not seen.
+UNSEEN = 20_000
+#: Providers add instructions of their own to a request that has tools.
+TOOL_PROMPT = 600
+
+_SAMPLE = 8_192
+_MAX_NODES = 2_000_000
+_MAX_THREADS = 20_000
+
+# Twelfths of a token for each byte: prose packs well; digits, capitals and other scripts may not pack at all.
+_WEIGHTS = bytes(
+    4 if chr(byte) in string.ascii_lowercase + " " else 12 if byte < 128 else 10 for byte in range(256)
+)
+_IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
+_FILES = {"document", "file", "input_file"}
+_SOUNDS = {"audio", "input_audio"}
+_MEDIA = _IMAGES | _FILES | _SOUNDS
+_SEALED = {"signature", "encrypted_content"}
+_PAGE = re.compile(rb"/Type\s*/Page\b")
+
+
+class Input(NamedTuple):
+    tokens: int
+    #: The dearest cache write that the request asks for: "", "5m" or "1h".
+    cache: str = ""
+
+
+def text_tokens(text: str) -> int:
+    stride = len(text) // _SAMPLE | 1
+    # Slices, not single characters, so that no period in the text can match the stride.
+    sample = (
+        text if stride == 1 else "".join([text[at : at + 128] for at in range(0, len(text), 128 * stride)])
+    )
+    weights = sample.encode("utf-8", "replace").translate(_WEIGHTS)
+    light, foreign = weights.count(4), weights.count(10)
+    twelfths = 4 * light + 10 * foreign + 12 * (len(weights) - light - foreign)
+    return -(-twelfths * len(text) // (12 * len(sample))) if text else 0
+
+
+def input_of(body: Any, model: str = "") -> Input:
+    """The size of a request, given as JSON-like data."""
+    texts: list[str] = []
+    tokens, cache, nodes = 0, "", [body]
+    for count, node in enumerate(nodes):
+        if isinstance(node, str):
+            texts.append(node)
+        elif isinstance(node, dict):
+            kind = node.get("type")
+            if isinstance(kind, str) and kind in _MEDIA and (media := _media(kind, node, model)):
+                tokens += media
+            elif not _SEALED.isdisjoint(node):
+                tokens += sum(len(str(node[key])) for key in _SEALED if key in node) // 3
+                nodes += [value for key, value in node.items() if key not in _SEALED]
+            else:
+                tokens += 2 + 2 * len(node)
+                nodes += node.values()
+            if isinstance(control := node.get("cache_control"), dict):
+                cache = "1h" if control.get("ttl") == "1h" else cache or "5m"
+            if kind == "object" and isinstance(fields := node.get("properties"), dict):
+                texts += map(str, fields)
+        elif isinstance(node, list | tuple):
+            nodes += node
+        elif isinstance(node, int | float):
+            tokens += 3
+        if count > _MAX_NODES:  # A wrapped function's arguments may contain themselves.
+            break
+    return Input(tokens + text_tokens(" ".join(texts)), cache)
+
+
+def _media(kind: str, block: dict[str, Any], model: str) -> int:
+    """The tokens of an attachment, or 0 if it is text."""
+    if kind in _IMAGES:
+        return IMAGE * 10 if "4o-mini" in model else IMAGE  # That model counts images at 33 times the rate.
+    source = block.get("source") or block.get("file") or block.get("input_audio") or block
+    if not isinstance(source, dict) or source.get("type") in ("text", "content"):
+        return 0
+    data = source.get("data") or source.get("file_data") or source.get("base64")
+    if not isinstance(data, str | bytes):
+        return UNSEEN if any(key in source for key in ("url", "file_id", "file_url")) else 0
+    if kind in _SOUNDS:
+        return 100 + len(data) // 100
+    with suppress(ValueError):
+        content = base64.b64decode(data.rpartition(",")[2]) if isinstance(data, str) else data
+        if not content.startswith(b"%PDF"):
+            return 1 + text_tokens(content.decode(errors="replace"))
+        if pages := len(_PAGE.findall(content)):
+            return pages * PDF_PAGE
+    return PDF_PAGE + len(data) // 8
+
+
+class Thread(NamedTuple):
+    """A conversation that the provider holds, as of one of its responses."""
+
+    tokens: int
+    has_tools: bool
+
+
+_threads: OrderedDict[str, Thread] = OrderedDict()
+
+
+def remember(response_id: str, thread: Thread) -> None:
+    _threads[response_id] = thread
+    if len(_threads) > _MAX_THREADS:
+        _threads.popitem(last=False)
+
+
+def recall(response_id: str) -> Thread:
+    return _threads.get(response_id) or Thread(UNSEEN, True)

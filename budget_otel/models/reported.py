@@ -1,0 +1,110 @@
+"""Spend that is known only afterwards: `record_usage`, and functions wrapped as model calls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opentelemetry.context import Context, get_current
+
+from budget_otel import foreign, gate, names
+from budget_otel.activity import Args, Kwargs
+from budget_otel.call import Tool
+from budget_otel.context import run_in
+from budget_otel.models.call import ModelCall
+from budget_otel.models.policy import HELD, USEFUL_REPLY, Ask, WorstCase
+from budget_otel.models.prices import MILLION
+from budget_otel.models.request import Request
+from budget_otel.models.responses import spend_in
+from budget_otel.models.spend import Model, Spend
+from budget_otel.scope import unscoped
+from budget_otel.stores.account import Denial, Hold
+from budget_otel.usage import Dollars, count, money
+
+
+def record_usage(
+    *,
+    model: str | None = None,
+    input_tokens: int = 0,
+    output_tokens: int = 0,
+    cache_read_tokens: int = 0,
+    cache_write_tokens: int = 0,
+    usd: Dollars | None = None,
+) -> None:
+    """Charge spend that has already happened. This never refuses, and counts no model call.
+
+    `input_tokens` includes the cached ones. Without `usd`, the tokens are priced by `model`.
+    """
+    spend = Spend(
+        count("input_tokens", input_tokens),
+        count("output_tokens", output_tokens),
+        count("cache_read_tokens", cache_read_tokens),
+        count("cache_write_tokens", cache_write_tokens),
+    )
+    price = None if usd is None else money("usd", usd)
+    named = Model() if model is None else Model(names.checked("model", model))
+    context = get_current()
+    run = run_in(context) or unscoped(context)[0]
+    request = Request(run, named, False, run._accounts)
+    enclosing = foreign.enclosing_request(context)
+    if enclosing is not None and enclosing.run is run and not enclosing.answered:
+        request.accounts = enclosing.accounts
+        enclosing.charge(None)  # The function speaks for its own request.
+    if price is not None or model is None:
+        request.price = price or 0
+    if price:
+        gate.settle(run, request.accounts, {"usd": price})
+        run._meter.spent(request.key, (), price)
+    unpriced = model is None and price is None and any("usd" in each.limits for each in request.accounts)
+    request.charge(spend, metered=not unpriced)
+
+
+class WrappedModelCall(ModelCall):
+    """A call of a function with `kind="model"`. Its request is unseen, so it is not held or clamped."""
+
+    def __init__(self, tool: Tool, context: Context, args: Args, kwargs: Kwargs) -> None:
+        self.tool = tool
+        ask = Ask(Model(), lambda: [args, dict(kwargs)], cap=1)
+        super().__init__(None, context, f"function {tool.name}", ask)  # type: ignore[arg-type]
+        self.price = tool.amounts.get("usd", 0)
+
+    def _join(self) -> None:
+        self.run = run_in(self.context) or self._run_of_its_own(self.tool)
+        super()._join()
+        request = self.request
+        mine = self.run._accounts_with(self.tool.policies)
+        self.accounts = request.accounts = (
+            *request.accounts,
+            *(a for a in mine if a not in request.accounts),
+        )
+        if request.model == Model():
+            request.label = self.tool.name
+        if self.price:
+            request.price = self.price
+
+    def _worst_case(self) -> WorstCase | None:
+        # Any request takes at least a token each way, and a unit of money.
+        limited = any(counter in account.limits for account in self.accounts for counter in HELD)
+        return WorstCase(1, 1, 0 if self.price else MILLION, 0) if limited else None
+
+    def _ask_gate(self, amounts: dict[str, int], hold: Hold | None) -> Sequence[Denial]:
+        request = self.request
+        if not request.counted_in:
+            return super()._ask_gate(amounts, hold)
+        # An adapter has admitted this request, but knew nothing of this function's own budgets.
+        new = [account for account in self.accounts if account not in request.counted_in]
+        denials = gate.admit(self.run, new, {**amounts, "model_calls": 1})
+        if not denials or denials[0].account.shadow:
+            gate.settle(self.run, request.counted_in, amounts)
+            request.counted_in, self.admitted = self.accounts, True
+        return denials
+
+    def finish(self, error: BaseException | None, result: Any = None) -> None:
+        if self.admitted and error is None and self.request.in_flight:
+            body = result.model_dump(warnings=False) if hasattr(result, "model_fields_set") else result
+            if spend := spend_in(body):
+                self.report(spend)
+            elif self.request.answered or self.request.open_layers > 1:
+                self.admitted = False  # It returned a stream that a layer inside is reading.
+            else:
+                guess = self.guess(body)
+                self.report(Spend(guess.input, guess.output or USEFUL_REPLY), metered=False)
+        super().finish(error)

@@ -1,0 +1,86 @@
+import asyncio
+from decimal import Decimal
+
+import pytest
+
+from budget_otel import Budget, BudgetExceeded, record_usage, traced_budget
+from examples.scripted_model import Reply
+from tests.support import admitted, attempt, holds, tool
+from tests.support.clients import Chat, Messages, Responses
+
+
+def test_recorded_usage_is_priced_and_never_refused(seen):
+    with Budget("q", tokens=10).run() as run:
+        for _ in range(2):
+            record_usage(
+                model="claude-haiku-4-5", input_tokens=1000, cache_read_tokens=500, output_tokens=100
+            )
+        record_usage(model="claude-haiku-4-5", output_tokens=1, usd="0.5")
+        assert attempt(tool()).limit == "tokens"
+    assert (run.used.model_calls, run.used.tokens, run.used.usd) == (0, 2201, Decimal("0.5021"))
+    assert seen.metric("budget_cost_usd_total") == pytest.approx(0.5021)
+    assert len(seen.events("budget.warning")) == 1
+
+
+@pytest.mark.parametrize(
+    "bad", [{"input_tokens": -1}, {"output_tokens": 1.5}, {"usd": float("nan")}, {"model": 3}]
+)
+def test_bad_usage_names_its_field_and_charges_nothing(bad):
+    with Budget("q").run() as run, pytest.raises((TypeError, ValueError), match=next(iter(bad))):
+        record_usage(cache_read_tokens=5, **bad)
+    assert run.used.tokens == 0
+
+
+def test_usage_outside_a_run_still_reaches_the_metrics(seen):
+    record_usage(usd=1)
+    assert seen.metric("budget_cost_usd_total") == seen.metric("budget_unscoped_calls_total") == 1
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("kind", [Messages, Chat, Responses])
+def test_a_wrapped_function_is_charged_for_the_response_that_it_returns(request, model, kind, traced):
+    if traced:
+        request.getfixturevalue("seen")
+    api, model.script = kind(model, wrap=False), Reply(input_tokens=1000, output_tokens=100)
+    ask, ask_async = traced_budget(kind="model")(api.ask), traced_budget(kind="model")(api.ask_async)
+    with Budget("q", model_calls=2, usd=1).run() as run:
+        ask(model="claude-haiku-4-5")
+        asyncio.run(ask_async(model="claude-haiku-4-5"))
+        assert attempt(ask).limit == "model_calls"
+    assert (run.used.tool_calls, run.used.tokens, run.used.usd, holds(run)) == (0, 2200, Decimal("0.003"), [])
+
+
+def test_a_wrapped_function_can_record_its_own_usage(seen):
+    own = Budget("own", output_tokens=10)
+    ask = traced_budget(own, kind="model")(lambda: record_usage(output_tokens=5))
+    with Budget("q").run() as run:
+        assert admitted(ask, 3) == 2
+    assert (run.used.tokens, seen.metric("budget_unmetered_calls_total")) == (10, 0)
+
+
+def test_a_wrapped_function_that_reports_nothing_is_charged_an_estimate(seen):
+    with Budget("q").run() as run:
+        traced_budget(kind="model")(lambda prompt: "word " * 100)("word " * 300)
+    assert (run.used.input_tokens >= 300, run.used.output_tokens >= 100) == (True, True)
+    assert seen.metric("budget_unmetered_calls_total") == 1
+
+
+def test_a_fixed_price_stands_in_for_the_price_of_tokens(model):
+    ask = traced_budget(kind="model", usd="0.10")(Chat(model, wrap=False).ask)
+    with Budget("q", usd="0.30").run() as run:
+        assert admitted(ask, 4) == 3
+    assert (run.used.usd, run.used.tokens) == (Decimal("0.30"), 90)
+
+
+def test_a_wrapped_model_function_is_cancelled_at_the_deadline():
+    with Budget("q", seconds=0.05).run(), pytest.raises(BudgetExceeded, match="seconds"):
+        asyncio.run(traced_budget(kind="model")(asyncio.sleep)(30))
+
+
+def test_instructions_state_every_limit():
+    text = Budget(
+        "q", tool_calls=4, per_tool={"find": 1}, model_calls=6, usd="0.25", repeats=2, seconds=20
+    ).instructions()
+    for part in ("4 tool calls", "1 call to find", "6 model calls", "$0.25", "same arguments", "20 seconds"):
+        assert part in text
+    assert Budget("q").instructions() == Budget("q", tool_calls=1, shadow=True).instructions() == ""
