@@ -37,6 +37,9 @@ class Activity:
     async def finish_async(self, error: BaseException | None, result: object = None) -> None:
         self.finish(error, result)
 
+    def yielded(self, item: Any) -> None:
+        """Called with each item of a generator."""
+
     def deadline(self) -> float | None:
         """When async work is cancelled, on the monotonic clock."""
         return None
@@ -121,6 +124,7 @@ class Activity:
                     item = resume(value)
                 finally:
                     self._suspend(token)
+                self.yielded(item)
                 try:
                     resume, value = inner.send, (yield item)
                 except GeneratorExit:
@@ -155,6 +159,7 @@ class Activity:
                     item = await (resume(value) if deadline is None else self.in_time(resume(value)))
                 finally:
                     self._suspend(token)
+                self.yielded(item)
                 try:
                     resume, value = inner.asend, (yield item)
                 except GeneratorExit:

@@ -35,6 +35,7 @@ class ScriptedModel(ThreadingHTTPServer):
     """`script` is a `Reply`, a list of them (the last one repeats), or a function of the request's body."""
 
     request_queue_size = 256
+    retry_after_ms = 1
 
     def __init__(self, script=None):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -102,7 +103,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
-        self.send_header("retry-after-ms", "1")
+        self.send_header("retry-after-ms", self.server.retry_after_ms)
         self.end_headers()
         self.wfile.write(data)
 

@@ -1,5 +1,6 @@
 """Budgets for the Anthropic SDK: `client = budgeted(Anthropic())`."""
 
+import copy
 import re
 from typing import Any, TypeVar
 
@@ -9,7 +10,7 @@ from budget_otel import settings
 from budget_otel.context import run_in
 from budget_otel.integrations import needs_extra
 from budget_otel.models import estimate, prices
-from budget_otel.models.http import Exchange, outside_any_run, shortened, without_run_id
+from budget_otel.models.http import Exchange, outside_any_run, shortened, unmeterable, without_run_id
 from budget_otel.models.policy import USEFUL_REPLY, Ask, Grant
 from budget_otel.models.spend import Model, number, variant_of
 from budget_otel.refusal import BudgetExceeded
@@ -22,7 +23,7 @@ __all__ = ["budgeted"]
 
 Client = TypeVar("Client")
 
-_SPENDS = re.compile(r"/v1/messages/?$")
+_SPENDS = re.compile(r"/v1/messages(/batches)?/?$")
 _MIN_THINKING = 1024
 
 
@@ -45,8 +46,8 @@ def budgeted(client: Client) -> Client:
     prices.warm()
     if any(isinstance(each, _Budgets) for each in source.middleware):
         return client
-    copy: Client = source.with_middleware(_Budgets(source.timeout))
-    return copy
+    wrapped: Client = source.with_middleware(_Budgets(source.timeout))
+    return wrapped
 
 
 class _Budgets(anthropic.Middleware):
@@ -76,22 +77,28 @@ class _Budgets(anthropic.Middleware):
             return request
         body: Any = request.json
         timeout = self._timeout if isinstance(request.timeout, anthropic.NotGiven) else request.timeout
-        changes: dict[str, Any] = {}
         if grant.timeout is not None:
-            changes["timeout"] = anthropic.Timeout(
-                **shortened(anthropic.Timeout(timeout).as_dict(), grant.timeout)
-            )
-        return request.copy(body={**body, **_changes(body, grant)}, **changes)
+            timeout = anthropic.Timeout(**shortened(anthropic.Timeout(timeout).as_dict(), grant.timeout))
+        else:
+            timeout = request.timeout
+        # `request.copy` would copy the whole conversation.
+        rewritten = copy.copy(request)
+        rewritten.options = copy.copy(request.options)
+        rewritten.options.json_data, rewritten.options.timeout = body | _changes(body, grant), timeout
+        return rewritten
 
 
 def _exchange(request: anthropic.APIRequest) -> Exchange | None:
     body = request.json
-    if not isinstance(body, dict) or not _SPENDS.search(request.url.partition("?")[0]):
+    if not isinstance(body, dict) or not (endpoint := _SPENDS.search(request.url.partition("?")[0])):
         return None
     context = get_current()
     run = run_in(context)
     if run is None:
         outside_any_run()
+        return None
+    if endpoint[1]:
+        unmeterable(run, endpoint[0], spends_tokens=True)
         return None
     continues = (body.get("thread") or {}).get("previous_message_id")
     has_tools = bool(body.get("tools")) or bool(continues and estimate.recall(continues).has_tools)

@@ -12,7 +12,7 @@ from opentelemetry.context import attach, detach, get_current
 from budget_otel.context import run_in
 from budget_otel.integrations import needs_extra
 from budget_otel.models import prices
-from budget_otel.models.http import Exchange, outside_any_run, shortened, without_run_id
+from budget_otel.models.http import Exchange, outside_any_run, shortened, unmeterable, without_run_id
 from budget_otel.models.policy import Ask
 from budget_otel.models.spend import Model, number, variant_of
 from budget_otel.refusal import BudgetExceeded
@@ -25,6 +25,7 @@ __all__ = ["budgeted"]
 Client = TypeVar("Client", bound="openai.OpenAI | openai.AsyncOpenAI")
 
 _SPENDS = re.compile(r"/(chat/completions|completions|responses|responses/compact|embeddings)/?$")
+_UNMETERABLE = re.compile(r"/(?:(batches|runs|fine_tuning/jobs)|images/\w+|audio/\w+|videos)/?$")
 _CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
@@ -73,10 +74,13 @@ def _in_the_sdk(request: Any) -> Iterator["_Exchange | None"]:
     context = get_current()
     token = attach(without_run_id(context))
     try:
-        endpoint = _SPENDS.search(request.url.path) if request.method == "POST" else None
-        run = run_in(context) if endpoint else None
-        if endpoint and run is None:
+        path = request.url.path if request.method == "POST" else ""
+        endpoint, paid = _SPENDS.search(path), _UNMETERABLE.search(path)
+        run = run_in(context) if endpoint or paid else None
+        if (endpoint or paid) and run is None:
             outside_any_run()
+        elif paid and run:
+            unmeterable(run, paid[0], spends_tokens=bool(paid[1]))
         yield _Exchange(run, context, request, endpoint[1]) if endpoint and run else None
     except RuntimeError as error:
         if type(error) is RuntimeError:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from budget_otel.models.estimate import output_after
 from budget_otel.models.spend import Model, Spend, number
 
 _EMBEDS = {
@@ -34,8 +35,6 @@ _PROVIDER = ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.syste
 
 # A span that reports no usage shows nothing of its request but how long that took.
 _ASSUMED_INPUT = 1_000
-_ASSUMED_OUTPUT = 256
-_TOKENS_A_SECOND = 300
 
 
 def _first(attributes: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
@@ -61,7 +60,7 @@ def spend_in(attributes: Mapping[str, Any], seconds: float) -> tuple[Spend, bool
     if embeds(attributes):
         outward = 0
     most = number(attributes.get("gen_ai.request.max_tokens")) or 2**40
-    guess = min(most, _ASSUMED_OUTPUT + int(_TOKENS_A_SECOND * seconds))
+    guess = min(most, output_after(seconds))
     tokens, output = (
         _ASSUMED_INPUT if inward is None else number(inward),
         guess if outward is None else number(outward),

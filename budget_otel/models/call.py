@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -17,11 +18,13 @@ from budget_otel.models.policy import HELD, USEFUL_REPLY, Ask, Grant, WorstCase
 from budget_otel.models.request import ENCLOSING, Request, join, latest
 from budget_otel.models.spend import Model, Spend
 from budget_otel.run import Run
-from budget_otel.stores.account import Denial, Hold
+from budget_otel.stores.account import Account, Denial, Hold
 from budget_otel.telemetry import spans
 from budget_otel.waiting import on_event_loop
 
 MAX_WAIT = 30.0
+#: The requests of this task or thread that may still have a hold.
+_begun_here: ContextVar[tuple[Request, ...]] = ContextVar("budget_otel.begun_here", default=())
 _NEVER_SENT = {"BudgetExceeded", "ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol"}
 
 
@@ -55,12 +58,16 @@ class ModelCall(Call):
 
     def _join(self) -> None:
         request = latest.get() if self.retry else None
+        enclosing = foreign.enclosing_request(self.context)
         if request is None or request.done or request.run is not self.run or self.layer not in request.layers:
-            enclosing = foreign.enclosing_request(self.context)
             request = join(self.run, self.layer, self.ask.model, self.ask.embedding, enclosing)
         else:
             request.open_layers += 1
         self.request, self.accounts, self.joined = request, request.accounts, True
+        holding = [each for each in _begun_here.get() if each.held and each is not request]
+        _begun_here.set((*holding, request))
+        # An enclosing request that a sibling task is sending will settle without this one.
+        self._callers = [each for each in holding if each is not enclosing or not each.totals]
         request.gated, request.so_far = True, None
         self.run._unfinished.discard(request)
         if self.ask.model.name != Model().name:
@@ -88,20 +95,26 @@ class ModelCall(Call):
             firm = [denial for denial in denials if denial.counter not in HELD]
             if firm or worst is None or self.price:
                 self._turn_away(firm or denials)
-            room, tightest = worst.affordable(accounts)
-            if useful <= cap <= room:  # Only other requests' holds are in the way.
-                if may_wait and monotonic() < give_up and not request.behind_own_hold():
-                    yield min(
-                        pause * random.uniform(0.5, 1), max(0, (self.deadline() or give_up) - monotonic())
-                    )
+            room, tightest = worst.affordable(accounts, self._held_by_caller)
+            if useful <= cap <= room:  # Only holds that others will release are in the way.
+                if may_wait and monotonic() < give_up:
+                    left = (self.deadline() or give_up) - monotonic()
+                    yield max(0, min(pause * random.uniform(0.5, 1), left))
                     pause = min(pause * 2, 0.05)
                     continue
-                room, tightest = worst.affordable(accounts, beside_holds_but=request.hold_id)
+                room, tightest = worst.affordable(accounts, self._held_by_others)
             if room < useful:
                 self._turn_away([tightest] if tightest else denials)
             if room < cap:
                 cap = int(min(room, highest))
         self._let_through(denials, cap if cap < asked else None, worst, useful)
+
+    def _held_by_caller(self, account: Account, counter: str) -> int:
+        """Waiting for these holds would deadlock."""
+        return sum(each.held.get(counter, 0) for each in self._callers if account in each.accounts)
+
+    def _held_by_others(self, account: Account, counter: str) -> int:
+        return max(0, account.tally.held[counter] - self.request.held.get(counter, 0))
 
     def _ask_gate(self, amounts: dict[str, int], hold: Hold | None) -> Sequence[Denial]:
         denials = gate.admit(self.run, self.accounts, amounts, None, hold)
@@ -175,9 +188,13 @@ class ModelCall(Call):
             spend, metered = None, True
         self.request.charge(spend, metered=metered, retryable=retryable)
 
-    def guess(self, received: object = "") -> Spend:
-        """A high estimate of the usage, from the output that arrived."""
-        return Spend(self.ask.input.tokens, estimate.input_of(received).tokens)
+    def guess(self, received: object = None) -> Spend:
+        """A high estimate of the usage: from the output that arrived, or else from the time that passed."""
+        output = estimate.input_of(received).tokens or estimate.output_after(monotonic() - self.started)
+        return Spend(self.ask.input.tokens, min(output, self.longest_output()))
+
+    def longest_output(self) -> int:
+        return (self.grant.cap or policy.reply_bounds(self.ask)[0]) * self.ask.replies
 
     def finish(self, error: BaseException | None, result: object = None) -> None:
         if self.joined:

@@ -48,6 +48,11 @@ def text_tokens(text: str) -> int:
     return -(-twelfths * len(text) // (12 * len(sample))) if text else 0
 
 
+def output_after(seconds: float) -> int:
+    """What a fast model may have written in this time."""
+    return 256 + int(300 * seconds)
+
+
 def input_of(body: Any, model: str = "") -> Input:
     """The size of a request, given as JSON-like data."""
     texts: list[str] = []

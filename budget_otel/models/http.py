@@ -9,14 +9,15 @@ from time import monotonic
 from typing import Any
 
 from opentelemetry import baggage
-from opentelemetry.context import Context
+from opentelemetry.context import Context, attach, detach
 
 from budget_otel import settings
 from budget_otel.context import MEMBER
-from budget_otel.models import policy
 from budget_otel.models.call import ModelCall
+from budget_otel.models.policy import HELD
 from budget_otel.models.spend import Spend
 from budget_otel.models.stream import Reader
+from budget_otel.run import Run
 from budget_otel.telemetry import metrics
 
 _PHASES = ("connect", "read", "write", "pool")
@@ -29,6 +30,18 @@ def outside_any_run() -> None:
             'A model was called outside any run. Open one around the work: `with Budget("request").run():`'
         )
     metrics.add(metrics.active.families.unscoped)
+
+
+def unmeterable(run: Run, path: str, spends_tokens: bool) -> None:
+    """Called for a request that costs money, but whose cost no response will tell."""
+    bounded = (*HELD, "model_calls") if spends_tokens else ("usd",)
+    for account in run._accounts:
+        if not account.shadow and any(counter in account.limits for counter in bounded):
+            raise RuntimeError(
+                f"{path} cannot be metered, so the limits of {account.policy.name!r} could not hold. Call it "
+                "with a client that is not budgeted, in a tool with a fixed price: @traced_budget(usd=...)."
+            )
+    run._meter.unmetered()
 
 
 def without_run_id(context: Context) -> Context:
@@ -51,21 +64,27 @@ class Exchange(ModelCall):
 
     def send(self, function: Callable[..., Any], *args: Any) -> Any:
         def attempt() -> Any:
+            token = attach(without_run_id(self.context))
             try:
                 return function(*args)
             except Exception:
                 self._check_time()
                 raise
+            finally:
+                detach(token)
 
         return self.call(attempt, (), {})
 
     async def send_async(self, function: Callable[..., Any], *args: Any) -> Any:
         async def attempt() -> Any:
+            token = attach(without_run_id(self.context))
             try:
                 return await function(*args)
             except Exception:
                 self._check_time()
                 raise
+            finally:
+                detach(token)
 
         return await self.call_async(attempt, (), {})
 
@@ -74,15 +93,12 @@ class Exchange(ModelCall):
         if deadline is not None and monotonic() >= deadline - 0.002:  # Timers can fire a tick early.
             raise self.expired() from None  # With a timeout as its cause, an SDK would retry it.
 
-    def _let_through(self, *args: Any) -> None:
-        super()._let_through(*args)
-        self.context = without_run_id(self.context)
-
     def finish(self, error: BaseException | None, result: Any = None) -> None:
         response = getattr(result, "http_response", result)
         if response is None:
             super().finish(error)
         elif not response.is_success:
+            self._hurry_retry(response.headers)
             self.report(None, retryable=True)
             self.close(Rejected())
         else:
@@ -97,10 +113,25 @@ class Exchange(ModelCall):
             else:
                 self._tee(response)
 
+    def _hurry_retry(self, headers: Any) -> None:
+        """The SDK sleeps before it retries, for as long as the provider asks or up to 8 s."""
+        if (deadline := self.deadline()) is not None:
+            left = max(deadline - monotonic(), 0.001)
+            try:
+                asked = float(headers.get("retry-after-ms", 0)) / 1000 or float(headers.get("retry-after", 0))
+            except ValueError:
+                asked = left
+            if asked >= left or (not asked and left < 8):
+                headers["retry-after-ms"] = f"{min(asked or 1, left) * 1000 + 1:.0f}"
+
     def _so_far(self) -> Spend:
         spend = self._reader.guess(self.ask.input.tokens)
-        cap = (self.grant.cap or policy.reply_bounds(self.ask)[0]) * self.ask.replies
-        spend.output = cap if self.detached else min(spend.output, cap)
+        if self.detached:
+            spend.output = self.longest_output()
+        elif self._reader.events:
+            spend.output = min(spend.output, self.longest_output())
+        elif not spend.output:  # The whole reply was written, but nobody read it.
+            spend.output = self.guess().output
         return spend
 
     def _end(self, error: BaseException | None) -> None:

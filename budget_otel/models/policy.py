@@ -17,7 +17,16 @@ USEFUL_REPLY = 256
 HELD = (*TOKEN_COUNTERS, "usd")
 
 # A request without a cap is held at the most that its model can write. A cap above that is rejected.
-_LONGEST_REPLY = {"gpt-3.5": 4_096, "gpt-4-": 4_096, "gpt-4o": 16_384, "gpt-4.1": 32_768}
+_LONGEST_REPLY = {
+    "gpt-3.5": 4_096,
+    "gpt-4-": 4_096,
+    "gpt-4o": 16_384,
+    "gpt-4.1": 32_768,
+    "gpt-5-chat": 16_384,
+    "gpt-5": 128_000,
+    "o3-": 100_000,
+    "o4-": 100_000,
+}
 _LONGEST_OF_ANY = 128_000
 _SAFE_CAP = 16_384
 
@@ -64,12 +73,12 @@ class Grant(NamedTuple):
 class WorstCase:
     """A request's greatest possible amounts, as a function of its output cap."""
 
-    def __init__(self, tokens: int, replies: int, input_cost: int, output_rate: int) -> None:
+    def __init__(self, tokens: int, replies: int, input_cost: int, output_rate: int, output: int = 0) -> None:
         # For each counter, in millionths: a fixed part, and a part for each token of the cap.
         self._lines = {
             "input_tokens": (tokens * MILLION, 0),
-            "output_tokens": (0, replies * MILLION),
-            "tokens": (tokens * MILLION, replies * MILLION),
+            "output_tokens": (output * MILLION, replies * MILLION),
+            "tokens": ((tokens + output) * MILLION, replies * MILLION),
             "usd": (input_cost, replies * output_rate),
         }
 
@@ -93,15 +102,13 @@ class WorstCase:
         return {name: -(-(fixed + each * cap) // MILLION) for name, (fixed, each) in self._lines.items()}
 
     def affordable(
-        self, accounts: Sequence[Account], *, beside_holds_but: str | None = None
+        self, accounts: Sequence[Account], set_aside: Callable[[Account, str], int]
     ) -> tuple[float, Denial | None]:
-        """The highest cap that limit - used pays for, and the limit that sets it. It may be negative."""
+        """The highest cap that what is left pays for, and the limit that sets it. It may be negative."""
         best: tuple[float, Denial | None] = math.inf, None
         for account, counter in _enforced(accounts):
             tally, (fixed, each) = account.tally, self._lines[counter]
-            left = account.limits[counter] - tally.used[counter]
-            if beside_holds_but is not None:
-                left -= tally.held[counter] - tally.holds.get(beside_holds_but, {}).get(counter, 0)
+            left = account.limits[counter] - tally.used[counter] - set_aside(account, counter)
             room = left * MILLION - fixed
             cap = -1 if room < 0 else room // each if each else math.inf
             if cap < best[0]:
@@ -123,7 +130,7 @@ def reply_bounds(ask: Ask) -> tuple[int, int]:
         return 0, 0
     if ask.cap is not None:
         return ask.cap, ask.cap
-    known = next((n for family, n in _LONGEST_REPLY.items() if family in f"{ask.model.name}-"), None)
+    known = next((n for family, n in _LONGEST_REPLY.items() if f"{ask.model.name}-".startswith(family)), None)
     return known or _LONGEST_OF_ANY, known or _SAFE_CAP
 
 

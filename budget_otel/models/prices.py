@@ -99,6 +99,7 @@ def _listed(model: Model, _minute: float) -> tuple[Any, list[tuple[int, Rates]]]
         (model.name, {"provider_api_url": model.url}),
         (model.name, {"provider_id": model.provider}),
         (model.name, {"provider_id": None}),
+        (model.name if "anthropic." in model.name else "", {"provider_id": "aws"}),
         (bare, {"provider_id": prefix}),
     ):
         if not name or source == {"provider_api_url": None}:

@@ -9,15 +9,21 @@ from budget_otel import foreign, gate, names
 from budget_otel.activity import Args, Kwargs
 from budget_otel.call import Tool
 from budget_otel.context import run_in
-from budget_otel.models.call import ModelCall
-from budget_otel.models.policy import HELD, USEFUL_REPLY, Ask, WorstCase
+from budget_otel.models import estimate
+from budget_otel.models.http import Exchange
+from budget_otel.models.policy import HELD, Ask, WorstCase
 from budget_otel.models.prices import MILLION
-from budget_otel.models.request import Request
+from budget_otel.models.request import Request, latest
 from budget_otel.models.responses import spend_in
 from budget_otel.models.spend import Model, Spend
+from budget_otel.models.stream import Reader
+from budget_otel.run import Run
 from budget_otel.scope import unscoped
 from budget_otel.stores.account import Denial, Hold
 from budget_otel.usage import Dollars, count, money
+
+_CARRY_USAGE = ("usage", "message", "response")
+_TOKENS_A_CHUNK = 8
 
 
 def record_usage(
@@ -43,6 +49,8 @@ def record_usage(
     named = Model() if model is None else Model(names.checked("model", model))
     context = get_current()
     run = run_in(context) or unscoped(context)[0]
+    if _already_charged(run, spend):
+        return
     request = Request(run, named, False, run._accounts)
     enclosing = foreign.enclosing_request(context)
     if enclosing is not None and enclosing.run is run and not enclosing.answered:
@@ -57,14 +65,27 @@ def record_usage(
     request.charge(spend, metered=not unpriced)
 
 
-class WrappedModelCall(ModelCall):
+def _already_charged(run: Run, spend: Spend) -> bool:
+    """Whether these are the tokens that a span or an adapter has just charged."""
+    request = latest.get()
+    if request is None or request.run is not run or (seen := request.spend) is None or not seen.output:
+        return False
+    request.spend = None
+    return spend.output == seen.output and spend.input in (
+        seen.input,
+        seen.input - seen.cache_read - seen.cache_write,
+    )
+
+
+class WrappedModelCall(Exchange):
     """A call of a function with `kind="model"`. Its request is unseen, so it is not held or clamped."""
 
     def __init__(self, tool: Tool, context: Context, args: Args, kwargs: Kwargs) -> None:
         self.tool = tool
-        ask = Ask(Model(), lambda: [args, dict(kwargs)], cap=1)
+        ask = Ask(Model(), lambda: [args, dict(kwargs)])
         super().__init__(None, context, f"function {tool.name}", ask)  # type: ignore[arg-type]
         self.price = tool.amounts.get("usd", 0)
+        self._reader, self._yielded = Reader(events=True), 0
 
     def _join(self) -> None:
         self.run = run_in(self.context) or self._run_of_its_own(self.tool)
@@ -83,7 +104,7 @@ class WrappedModelCall(ModelCall):
     def _worst_case(self) -> WorstCase | None:
         # Any request takes at least a token each way, and a unit of money.
         limited = any(counter in account.limits for account in self.accounts for counter in HELD)
-        return WorstCase(1, 1, 0 if self.price else MILLION, 0) if limited else None
+        return WorstCase(1, 0, 0 if self.price else MILLION, 0, output=1) if limited else None
 
     def _ask_gate(self, amounts: dict[str, int], hold: Hold | None) -> Sequence[Denial]:
         request = self.request
@@ -97,14 +118,28 @@ class WrappedModelCall(ModelCall):
             request.counted_in, self.admitted = self.accounts, True
         return denials
 
+    def yielded(self, item: Any) -> None:
+        if hasattr(item, "model_fields_set") and any(getattr(item, name, None) for name in _CARRY_USAGE):
+            self._reader.event(item.model_dump(warnings=False))
+        self._yielded += estimate.text_tokens(item) if isinstance(item, str) else _TOKENS_A_CHUNK
+
     def finish(self, error: BaseException | None, result: Any = None) -> None:
-        if self.admitted and error is None and self.request.in_flight:
+        if self.admitted and self.request.in_flight and (error is None or self._yielded):
             body = result.model_dump(warnings=False) if hasattr(result, "model_fields_set") else result
-            if spend := spend_in(body):
+            streamed, whole = self._reader.spend()
+            if isinstance(body, dict) and body.get("object") == "list" and latest.get() is not self.request:
+                self.report(None)  # A layer inside has charged these embeddings.
+            elif spend := spend_in(body) or (streamed if whole else None):
                 self.report(spend)
-            elif self.request.answered or self.request.open_layers > 1:
-                self.admitted = False  # It returned a stream that a layer inside is reading.
+            elif self.request.answered:
+                self.admitted = False  # It returned a stream that an adapter is reading.
+            elif hasattr(response := getattr(result, "response", None), "iter_bytes"):
+                super().finish(None, response)
+                return
             else:
                 guess = self.guess(body)
-                self.report(Spend(guess.input, guess.output or USEFUL_REPLY), metered=False)
+                self.report(
+                    Spend(streamed.input if streamed else guess.input, self._yielded or guess.output),
+                    metered=False,
+                )
         super().finish(error)

@@ -63,11 +63,8 @@ class Request:
         self.price: int | None = None
         self.hold_id = os.urandom(8).hex()
         self.held: Amounts = {}
-        earlier = latest.get()
-        while earlier is not None and not earlier.held:
-            earlier = earlier.earlier
-        #: A request of the same task or thread that still has a hold.
-        self.earlier: Request | None = earlier
+        #: What it was charged, until `record_usage` reports the same again.
+        self.spend: Spend | None = None
         #: What is known so far, for when the run closes first.
         self.so_far: Callable[[], Spend] | None = None
         self._posted: Amounts = {}
@@ -89,11 +86,6 @@ class Request:
         mine, theirs = self.model.name, model.name
         return mine in theirs or theirs in mine or Model().name in (mine, theirs)
 
-    def behind_own_hold(self) -> bool:
-        """Whether a hold that only this task or thread can release may be in its way."""
-        earlier = self.earlier
-        return earlier is not None and (bool(earlier.held) or earlier.behind_own_hold())
-
     def count(self) -> None:
         """Count a call that no gate saw."""
         with self._lock:
@@ -114,6 +106,7 @@ class Request:
             self._posted = {}
         if spend is None:
             return
+        self.spend = spend
         if self.cap is not None and (spend.truncated or (metered and spend.output >= self.cap)):
             gate.cut_short(self.run)
         fresh = spend.input - spend.cache_read - spend.cache_write

@@ -22,7 +22,7 @@ class Reader:
     """Follows server-sent events, or one JSON body. Only the few events that carry usage are parsed."""
 
     def __init__(self, events: bool, hide_usage: bool = False) -> None:
-        self._events = events
+        self.events = events
         self._hide_usage = hide_usage
         self._partial = b""
         self._unread: list[bytes] = []
@@ -34,7 +34,7 @@ class Reader:
 
     def feed(self, chunk: bytes) -> bytes:
         """Take the next bytes, and return what the caller gets of them."""
-        if not self._events:
+        if not self.events:
             self._unread.append(chunk)
             return chunk
         lines = self._partial + chunk
@@ -50,7 +50,7 @@ class Reader:
 
     def end(self) -> bytes:
         """The body has ended. Returns what the caller has yet to get."""
-        if self._events:
+        if self.events:
             rest, self._partial = self._partial, b""
             keep = self._read(rest)
             self.complete |= "choices" in self._body
@@ -64,8 +64,14 @@ class Reader:
         """Returns whether the caller may see the line."""
         if not (line.startswith(b"data:") and _WORTH_PARSING.search(line)):
             return True
-        with suppress(ValueError, AttributeError, KeyError, TypeError):
-            event = json.loads(line[5:])
+        try:
+            return self.event(json.loads(line[5:]))
+        except ValueError:
+            return True
+
+    def event(self, event: Any) -> bool:
+        """Take one parsed event. Returns False for a chunk that has nothing but usage."""
+        with suppress(AttributeError, KeyError, TypeError):
             kind = event.get("type", "")
             if kind == "message_start":
                 self._body = event["message"]
@@ -77,11 +83,10 @@ class Reader:
                 self._body = event["response"]
                 self.complete = kind in ("response.completed", "response.incomplete", "response.failed")
             else:
-                self._truncated |= any(
-                    each.get("finish_reason") == "length" for each in event["choices"] or ()
-                )
+                choices = event["choices"] or ()
+                self._truncated |= any(each.get("finish_reason") == "length" for each in choices)
                 if event.get("usage"):
-                    self._body, self.complete = event, not event["choices"]
+                    self._body, self.complete = event, not choices
                     return not self.complete
         return True
 

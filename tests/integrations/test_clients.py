@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -145,7 +146,7 @@ def test_cancelled_requests_leave_no_hold(api, model, seen):
     with Budget("q", output_tokens=1500).run() as run:
         asyncio.run(main())
     assert (holds(run), run.used.model_calls, seen.metric("budget_unmetered_calls_total")) == ([], 1, 1)
-    assert run.used.input_tokens > 0
+    assert (run.used.input_tokens > 0, run.used.output_tokens >= 256) == (True, True)
 
 
 @MODES
@@ -335,3 +336,58 @@ def test_a_raw_streaming_response_is_charged(api, model):
     with Budget("q").run() as run, api.ask(client=api.sync.with_streaming_response) as response:
         assert response.json() == response.json()
     assert run.used.tokens == 30
+
+
+def test_dropped_streams_keep_no_finished_runs_alive(api):
+    runs, streams = weakref.WeakSet(), []
+    for _ in range(20):
+        with Budget("q", tokens=9000).run() as run:
+            streams.append(api.ask(stream=True))
+            next(streams[-1])
+        runs.add(run)
+    streams.clear()
+    for _ in range(2):
+        gc.collect()
+        with Budget("q").run():
+            api.ask()
+    gc.collect()
+    assert len(runs) <= 2
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_requests_wait_for_each_other_beside_an_unrelated_stream(api, model, wrapped):
+    async def several():
+        await asyncio.gather(*(api.ask_async() for _ in range(5)))
+
+    with Budget("earlier", tokens=9000).run():
+        stream = api.ask(stream=True)
+    with stream, Budget("q", output_tokens=2000).run() as run:
+        asyncio.run((traced_budget(kind="model")(several) if wrapped else several)())
+    assert ([request[api.cap] for request in model.requests], run.used.output_tokens) == ([1000] * 6, 100)
+
+
+def test_a_retry_does_not_sleep_past_the_deadline(api, model, monkeypatch):
+    model.script, model.retry_after_ms, slept = Reply(status=429), 50_000, []
+
+    def sleep(seconds, real=time.sleep):
+        if threading.current_thread() is threading.main_thread():
+            slept.append(seconds)
+        real(min(seconds, 1))
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    with Budget("q", seconds=0.3).run(), pytest.raises(BudgetExceeded, match="seconds"):
+        api.ask()
+    assert max(slept) <= 0.31
+
+
+def test_a_batch_is_rejected_under_a_limit_that_it_would_escape(api, seen):
+    def batch():
+        if isinstance(api, Messages):
+            return api.sync.messages.batches.create(requests=[])
+        return api.sync.batches.create(input_file_id="f", endpoint="/v1/responses", completion_window="24h")
+
+    with Budget("q", tokens=9000).run(), pytest.raises(RuntimeError, match="batches cannot be metered"):
+        batch()
+    with Budget("q", tool_calls=1).run():
+        batch()
+    assert seen.metric("budget_unmetered_calls_total") == 1

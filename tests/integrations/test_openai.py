@@ -16,7 +16,13 @@ def test_the_usage_chunk_reaches_only_a_caller_who_asked_for_it(model, asked):
 
 @pytest.mark.parametrize(
     ("name", "allowed", "sent"),
-    [("gpt-4o", 900, 900), ("gpt-4o", 20_000, None), ("other", 50_000, 16_384), ("other", 200_000, None)],
+    [
+        ("gpt-4o", 900, 900),
+        ("gpt-4o", 20_000, None),
+        ("gpt-5", 50_000, 50_000),
+        ("other", 50_000, 16_384),
+        ("other", 200_000, None),
+    ],
 )
 def test_a_request_without_a_cap_gets_one_only_if_it_could_overrun(model, name, allowed, sent):
     with Budget("q", output_tokens=allowed).run():

@@ -72,3 +72,10 @@ def test_importing_loads_no_price_table_sdk_or_framework():
     heavy = "genai_prices anthropic openai pydantic redis langchain pydantic_ai agents mcp railtracks"
     assert "budget_otel" in loaded
     assert not set(heavy.split()) & set(loaded)
+
+
+@pytest.mark.parametrize(
+    "name", ["us.anthropic.claude-sonnet-4-5-20250929-v1:0", "anthropic/claude-sonnet-4-5"]
+)
+def test_a_hosts_name_for_a_model_has_a_price(name):
+    assert prices.cost(Model(name, "anthropic"), Spend(1000)) >= 3 * 10**7

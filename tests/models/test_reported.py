@@ -84,3 +84,34 @@ def test_instructions_state_every_limit():
     for part in ("4 tool calls", "1 call to find", "6 model calls", "$0.25", "same arguments", "20 seconds"):
         assert part in text
     assert Budget("q").instructions() == Budget("q", tool_calls=1, shadow=True).instructions() == ""
+
+
+@pytest.mark.parametrize("how", ["returned", "yielded"])
+@pytest.mark.parametrize("wrap", [False, True])
+@pytest.mark.parametrize("kind", [Messages, Chat, Responses])
+def test_a_wrapped_functions_stream_is_charged_its_usage(model, kind, wrap, how):
+    api, model.script = kind(model, wrap), Reply(input_tokens=5000, output_tokens=900)
+
+    def returned():
+        return (
+            api.ask(stream=True, stream_options={"include_usage": True})
+            if kind is Chat
+            else api.ask(stream=True)
+        )
+
+    def yielded():
+        yield from returned()
+
+    with Budget("q", tokens=50_000).run() as run:
+        list(traced_budget(kind="model")(returned if how == "returned" else yielded)())
+    assert (run.used.model_calls, run.used.tokens, holds(run)) == (1, 5900, [])
+
+
+def test_usage_that_a_layer_inside_has_charged_is_not_charged_again(seen, model):
+    embed = traced_budget(kind="model")(Chat(model).sync.embeddings.create)
+    with Budget("q").run() as run:
+        embed(model="text-embedding-3-small", input="hi")
+        usage = Messages(model, wrap=False).ask().usage
+        for _ in range(2):  # The second report is of another request.
+            record_usage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
+    assert run.used.tokens == 10 + 30 + 30
