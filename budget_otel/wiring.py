@@ -1,12 +1,14 @@
 """`setup`: wires the processor, the exporter, the metrics and the process's settings."""
 
+import os
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, Tracer, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from prometheus_client import REGISTRY, CollectorRegistry
 
@@ -15,6 +17,7 @@ from budget_otel.context import run_in
 from budget_otel.models.prices import checked as checked_prices
 from budget_otel.processor import BudgetSpanProcessor
 from budget_otel.telemetry import guarded, metrics, otlp, sampling, spans
+from budget_otel.telemetry.sampling import unsampled
 from budget_otel.telemetry.server import MetricsServer
 from budget_otel.usage import Dollars
 
@@ -29,6 +32,8 @@ class _Installed(BudgetSpanProcessor):
     def on_end(self, span: ReadableSpan) -> None:
         if foreign.watched:
             foreign.ended(span)
+        if unsampled.traces:
+            unsampled.ended(span)
         for export in self.exports:
             export.on_end(span)
 
@@ -52,6 +57,7 @@ class Handle:
     def __init__(self) -> None:
         self._registry = REGISTRY
         self._server: MetricsServer | None = None
+        self._providers: list[TracerProvider] = []
         self._exporters: list[SpanExporter] = []
         self._undo = ExitStack()
 
@@ -139,14 +145,27 @@ def _global_provider() -> trace.TracerProvider:
     return trace.get_tracer_provider()
 
 
+@guarded
+def _export_late(provider: TracerProvider, span: ReadableSpan) -> None:
+    """Hand a refused run's span to `setup`'s exporters, or else to the provider's own processors."""
+    tracer = provider.get_tracer(spans.SCOPE) if not _installed[provider].exports else None
+    (tracer.span_processor if isinstance(tracer, Tracer) else _installed[provider]).on_end(span)
+
+
 def _join(handle: Handle, provider: TracerProvider, exporter: SpanExporter | None) -> None:
     if provider not in _installed:
         _installed[provider] = _Installed()
         provider.add_span_processor(_installed[provider])
-    handle._undo.callback(sampling.record_within(provider.sampler, run_in))
+    if provider not in handle._providers:
+        handle._providers.append(provider)
+        handle._undo.callback(
+            sampling.record_within(provider.sampler, run_in, partial(_export_late, provider))
+        )
     # An application that made its own provider has its own exporters, and would get each span twice.
     if exporter is None and provider is _made and not _installed[provider].exports:
         exporter = otlp.from_environment()
     if exporter is not None and exporter not in handle._exporters:
         handle._exporters.append(exporter)
-        handle._export(provider, BatchSpanProcessor(exporter))
+        # Refused runs arrive whole, and an exemplar must not point at a span that a full queue dropped.
+        size = None if "OTEL_BSP_MAX_QUEUE_SIZE" in os.environ else sampling.MAX_SPANS
+        handle._export(provider, BatchSpanProcessor(exporter, max_queue_size=size))

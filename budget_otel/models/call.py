@@ -155,6 +155,8 @@ class ModelCall(Call):
         )
         if denials:
             self._refuse(denials)
+        elif tools_off:
+            spans.exemplar(self.span)  # The run is cut short, so its trace is worth keeping too.
         self.context = set_value(ENCLOSING, request, self.context)
 
     def _trace(self, attributes: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider
 from budget_otel import names
 from budget_otel.refusal import Refusal
 from budget_otel.telemetry import failed, guarded
+from budget_otel.telemetry.sampling import unsampled
 from budget_otel.usage import TOOL, Number, limit_of, plain
 
 SCOPE = "budget_otel"
@@ -115,8 +116,11 @@ def warned(span: Span | None, budget: str, counter: str, allowed: float, used: f
 
 @guarded
 def exemplar(span: Span | None) -> dict[str, str] | None:
-    """The ids that lead from a refusal's count to its trace, if that trace will be exported."""
-    if span is None or not (ids := span.get_span_context()).trace_flags.sampled:
+    """Keep a refusal's trace. Returns the ids that lead from its count to it, if it will be exported."""
+    if span is None or not span.is_recording():
+        return None
+    ids = span.get_span_context()
+    if not (ids.trace_flags.sampled or unsampled.keep(ids.trace_id)):
         return None
     return {"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"}
 

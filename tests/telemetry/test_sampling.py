@@ -1,0 +1,120 @@
+from collections import Counter
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased, TraceIdRatioBased
+
+from budget_otel import Budget, setup
+from budget_otel.telemetry import sampling
+from budget_otel.testing import capture
+from tests.support import admitted, script, tool
+from tests.support.collector import collector
+
+budget, search = Budget("q", tool_calls=2), tool()
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    sampling.unsampled.clear()
+
+
+def sampled_at(rate):
+    return TracerProvider(sampler=ParentBased(TraceIdRatioBased(rate)))
+
+
+def run(calls, policy=budget):
+    with policy.run() as opened:
+        admitted(search, calls)
+    return opened.id
+
+
+def exemplars(seen):
+    return [s.exemplar.labels for family in seen.registry.collect() for s in family.samples if s.exemplar]
+
+
+def test_every_refused_run_is_exported_whole_and_once():
+    exporter = InMemorySpanExporter()
+    with capture(tracer_provider=sampled_at(0.3), exporter=exporter):
+        refused, healthy = {run(4) for _ in range(100)}, {run(2) for _ in range(100)}
+    spans = exporter.get_finished_spans()
+    sizes = Counter(span.attributes["budget.run.id"] for span in spans)
+    assert {sizes[each] for each in refused} == {5}
+    assert {sizes[each] for each in healthy} == {0, 3}
+    assert len({span.context.span_id for span in spans}) == len(spans)
+    assert not sampling.unsampled.traces
+
+
+def test_without_an_exporter_the_applications_own_gets_the_trace():
+    provider, exporter = sampled_at(0), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    with capture():
+        setup(tracer_provider=provider)
+        run(2), run(3)
+    assert [len(span.events) for span in exporter.get_finished_spans()] == [0, 0, 1, 1]
+
+
+def test_an_exemplar_names_an_exported_span_for_a_shadow_refusal_too():
+    with capture(tracer_provider=sampled_at(0)) as seen:
+        run(3, Budget("trial", tool_calls=2, shadow=True))
+    ids = seen.spans("execute_tool")[-1].context
+    assert exemplars(seen) == [{"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"}]
+
+
+@pytest.mark.parametrize("sampler", [ALWAYS_OFF, ParentBased(ALWAYS_OFF)])
+def test_always_off_stays_off(sampler):
+    with capture(tracer_provider=TracerProvider(sampler=sampler)) as seen:
+        run(3)
+    assert (seen.spans(), exemplars(seen), seen.metric("budget_refusals_total")) == ([], [], 1)
+
+
+def test_a_storm_is_rate_limited_and_still_counted(monkeypatch):
+    now = [sampling.monotonic()]
+    monkeypatch.setattr(sampling, "monotonic", lambda: now[0])
+    with capture(tracer_provider=sampled_at(0)) as seen:
+        for _ in range(2):
+            for _ in range(600):
+                run(3)
+            now[0] += 0.25
+    exported = {f"{span.context.trace_id:032x}" for span in seen.spans()}
+    assert (len(exported), seen.metric("budget_refusals_total")) == (625, 1200)
+    assert exemplars(seen)[0]["trace_id"] in exported
+
+
+def test_one_run_cannot_flood_the_exporter_or_the_buffer():
+    with capture(tracer_provider=sampled_at(0)) as seen:
+        run(3000, Budget("long", tool_calls=1000))
+    assert len(seen.spans("execute_tool")) == sampling.MAX_SPANS_A_TRACE + sampling.REFUSALS_A_TRACE
+    assert len(seen.spans("budget.run")) == 1
+
+
+def test_the_buffer_is_bounded_across_runs(monkeypatch):
+    monkeypatch.setattr(sampling, "MAX_SPANS", 100)
+
+    @Budget("open").run()
+    def open_run():
+        yield admitted(search, 10)
+
+    with capture(tracer_provider=sampled_at(0)):
+        runs = [open_run() for _ in range(50)]
+        assert sum(map(next, runs)) == 500
+        assert 0 < sum(len(trace.spans) for trace in sampling.unsampled.traces.values()) <= 100
+        for each in runs:
+            each.close()
+    assert sampling.unsampled._waiting == 0
+
+
+def test_the_otlp_variables_keep_refused_runs_at_one_percent():
+    program = """
+        from budget_otel import Budget, setup
+        from tests.support import admitted, tool
+        setup()
+        for _ in range(200):
+            with Budget("q", tool_calls=1).run():
+                admitted(tool(), 2)
+    """
+    with collector() as (endpoint, spans):
+        sampler = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.01"}
+        script(program, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, **sampler)
+    assert Counter(Counter(span.trace_id for span in spans).values()) == {3: 200}
