@@ -45,12 +45,17 @@ class BudgetMeter:
         self.calls: dict[tuple[str, str], CallMeter] = {}
         self._usage: dict[str, Histogram] = {}
 
+    def _bind(self) -> None:
+        families, label = self._families, self._label
+        families.unmetered.labels(label)
+        self._active = families.active.labels(label)
+        self._runs = {end: families.runs.labels(label, end) for end in ("completed", "cut_short", "error")}
+        self._usage = {name: each.labels(label, name) for name, each in families.usage.items()}
+
     def declare(self, policy: Policy) -> None:
+        if not self._usage:
+            self._bind()
         self.policy = policy
-        self._families.unmetered.labels(self._label)
-        self._families.active.labels(self._label)
-        for outcome in ("completed", "cut_short", "error"):
-            self._families.runs.labels(self._label, outcome)
         limits: dict[str, float | None] = {
             **policy._limits,
             "repeats": policy.repeats,
@@ -107,20 +112,16 @@ class BudgetMeter:
 
     @guarded
     def opened(self) -> None:
-        self._families.active.labels(self._label).inc()
+        self._active.inc()
 
     @guarded
     def closed(self, outcome: str) -> None:
-        self._families.active.labels(self._label).dec()
-        self._families.runs.labels(self._label, outcome).inc()
+        self._active.dec()
+        self._runs[outcome].inc()
 
     @guarded
     def measured(self, used: Mapping[str, float], shares: Mapping[str, float]) -> None:
         """Record what one run used, and which share of each limit that is."""
-        if not self._usage:
-            self._usage = {
-                name: each.labels(self._label, name) for name, each in self._families.usage.items()
-            }
         for limit, series in self._usage.items():
             series.observe(plain(limit, used[limit]) if limit in used else 0)
         for limit, share in shares.items():

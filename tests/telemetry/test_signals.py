@@ -68,6 +68,7 @@ def test_series_exist_at_zero_before_the_first_run():
         assert (
             value("budget_refusals_total", {"budget": "early", "limit": "tool_calls", "mode": "enforce"}) == 0
         )
+        assert value("budget_run_usage_count", {"budget": "early", "limit": "usd"}) == 0
         assert value("budget_unmetered_calls_total", {"budget": "early"}) == 0
         assert value("budget_unscoped_calls_total") == value("budget_store_errors_total") == 0
 
