@@ -10,6 +10,9 @@ from typing import Any, TypeAlias, TypeVar
 
 from opentelemetry.context import Context, attach, detach, get_current
 
+from budget_otel.context import blocking
+from budget_otel.waiting import in_thread
+
 T = TypeVar("T")
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = Mapping[str, Any]
@@ -32,7 +35,10 @@ class Activity:
         raise NotImplementedError
 
     async def start_async(self) -> None:
-        self.start()
+        if blocking(self.context):
+            await in_thread(self.start)
+        else:
+            self.start()
 
     async def finish_async(self, error: BaseException | None, result: object = None) -> None:
         self.finish(error, result)

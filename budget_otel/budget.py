@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
-from budget_otel import scope
+from budget_otel import scope, settings
 from budget_otel.context import current_run
 from budget_otel.policy import Policy
 from budget_otel.refusal import size
@@ -12,7 +12,8 @@ from budget_otel.run import alive, usage_of
 from budget_otel.stores import Store
 from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics
-from budget_otel.usage import TOOL, Usage, limit_of, shown
+from budget_otel.usage import TOOL, Balance, Remaining, Usage, limit_of, shown
+from budget_otel.window import Key, account_key, reopening
 
 _defined: WeakValueDictionary[str, "Budget"] = WeakValueDictionary()
 
@@ -39,11 +40,24 @@ class Budget(Policy):
 
     def __exit__(self, *error: object) -> None: ...
 
-    def run(self, key: None = None) -> scope.RunScope:
-        """Open a run with fresh counts: `with`, `async with`, or as a decorator on an entry point."""
+    def run(self, key: Key | None = None) -> scope.RunScope:
+        """Open a run with fresh counts: `with`, `async with`, or as a decorator on an entry point.
+
+        A budget with a window needs a `key`. All runs with one key share an account.
+        """
         if callable(key):
             raise TypeError("As a decorator, run needs its parentheses: @budget.run()")
-        return scope.RunScope(self)
+        return scope.RunScope(self, None if key is None and self.window is None else self._account_key(key))
+
+    def balance(self, key: Key) -> Balance:
+        """A key's account in the current window, read without making a call."""
+        account, store = self._window_account(key)
+        store.read([account], strict=True)
+        assert account.window is not None
+        used = account.tally.used.copy()
+        return Balance(
+            Usage.of(used), Remaining.of(self._limits, used), reopening(account.window, account.tally.ends)
+        )
 
     def instructions(self) -> str:
         """The limits, stated for a system prompt. It is empty for a shadow budget, or one with no limits."""
@@ -73,9 +87,9 @@ class Budget(Policy):
         used = self.used
         return used.tool_calls + used.model_calls
 
-    def reset(self) -> None:
-        """Clear the account that `used` reads. The run's clock goes on."""
-        if found := self._find():
+    def reset(self, key: Key | None = None) -> None:
+        """Clear the account that `used` reads, or a key's account in the window. A run's clock goes on."""
+        if found := self._find() if key is None else self._window_account(key):
             _reset(*found)
 
     def reset_all(self) -> None:
@@ -85,6 +99,16 @@ class Budget(Policy):
                 _reset(account, run._store)
         if self._latest.found:
             _reset(*self._latest.found)
+
+    def _account_key(self, key: Key | None) -> str:
+        if self.window is None:
+            raise ValueError(f'A key needs a window, as in Budget({self.name!r}, ..., window="day")')
+        return account_key(self.name, key)
+
+    def _window_account(self, key: Key) -> tuple[Account, Store]:
+        account, store = Account(self._account_key(key), self, 0), settings.store()
+        scope.check_chosen(store, self)
+        return account, store
 
     def _find(self) -> tuple[Account, Store] | None:
         active = current_run()
@@ -98,7 +122,10 @@ class Budget(Policy):
 
 def _reset(account: Account, store: Store) -> None:
     store.reset(account)
-    account.marks, account.tools_off = dict(account.policy._marks), False
+    account.marks, account.tools_off = (
+        dict(account.policy._marks) if account.limits or account.policy.window is None else {},
+        None,
+    )
 
 
 def declare_all() -> None:

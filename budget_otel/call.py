@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
-from opentelemetry.context import Context
+from opentelemetry.context import Context, set_value
 from opentelemetry.trace import Span, Tracer, set_span_in_context
 
 from budget_otel import gate, settings, telemetry
 from budget_otel.activity import Activity, Args, Kwargs
-from budget_otel.context import RUN
+from budget_otel.context import run_in
 from budget_otel.policy import Policy
 from budget_otel.refusal import BudgetExceeded, Refusal
 from budget_otel.repeats import Fingerprinter
-from budget_otel.run import Run
+from budget_otel.run import RUN, Run
 from budget_otel.scope import close, unscoped
 from budget_otel.stores.account import Account, Denial
 from budget_otel.telemetry import metrics, spans
@@ -62,7 +62,11 @@ class Call(Activity):
     def error_kind(self) -> type[BudgetExceeded]:
         return BudgetExceeded
 
-    def _run_of_its_own(self, tool: Tool) -> Run:
+    def _find_run(self, tool: Tool) -> Run:
+        """The run of a call whose context has no `Run` in it: one that is joined, or one of its own."""
+        if run := run_in(self.context):
+            self.context = set_value(RUN, run, self.context)
+            return run
         if tool.policies or settings.active.require_run:
             raise RuntimeError(
                 f"{tool.name}() was called outside any run, so its limits could not hold. Open one around "
@@ -122,7 +126,7 @@ class ToolCall(Call):
 
     def start(self) -> None:
         tool = self.tool
-        run: Run = self.context.get(RUN) or self._run_of_its_own(tool)  # type: ignore[assignment]
+        run: Run = self.context.get(RUN) or self._find_run(tool)  # type: ignore[assignment]
         self.run = run
         self.accounts = accounts = run._accounts_with(tool.policies) if tool.policies else run._accounts
         repeat = (
@@ -152,7 +156,7 @@ class ToolCall(Call):
                 raise refused
 
     def _trace(self, tracer: Tracer, run: Run, admitted: bool) -> None:
-        tool, context, own = self.tool, self.context, run._own
+        tool, context, own, limited = self.tool, self.context, run._own, run._limited
         used = own.tally.used["tool_calls"]
         attributes: dict[str, Any] = {
             "gen_ai.operation.name": "execute_tool",
@@ -162,8 +166,8 @@ class ToolCall(Call):
             "budget.outcome": "charged" if admitted else "refused",
             "budget.tool_calls.used": used,
         }
-        if "tool_calls" in own.limits:
-            left = own.limits["tool_calls"] - used
+        if "tool_calls" in limited.limits:
+            left = limited.limits["tool_calls"] - limited.tally.used["tool_calls"]
             attributes["budget.tool_calls.remaining"] = left if left > 0 else 0
         if tool.cost and admitted:
             attributes["budget.cost.usd"] = tool.cost

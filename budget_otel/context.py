@@ -5,10 +5,11 @@ import re
 from opentelemetry import baggage, context
 from opentelemetry.context import Context
 
-from budget_otel.run import Run
+from budget_otel import settings
+from budget_otel.joining import Joined, joined
+from budget_otel.run import RUN, Run
+from budget_otel.waiting import in_thread
 
-# A key of the OpenTelemetry context, since thread instrumentation carries no other context variable.
-RUN = context.create_key("budget_otel.run")
 MEMBER = "budget.run"
 
 _RUN_ID = re.compile("[0-9a-f]{32}")
@@ -20,7 +21,30 @@ def current_run() -> Run | None:
 
 
 def run_in(ctx: Context) -> Run | None:
-    return ctx.get(RUN)  # type: ignore[return-value]
+    """The run of a context. Joining one through baggage may wait for the store."""
+    run = bound(ctx)
+    return None if isinstance(run, Joined) and not run.resolve() else run
+
+
+async def look_up(ctx: Context) -> None:
+    """Ask the store off the event loop, so that `run_in` will not have to."""
+    run = bound(ctx)
+    if isinstance(run, Joined) and run.found is None and run._store.blocking:
+        await in_thread(run.resolve)
+
+
+def bound(ctx: Context) -> Run | None:
+    """The run of a context, without waiting: one that is joined may yet turn out not to exist."""
+    run: Run | None = ctx.get(RUN)  # type: ignore[assignment]
+    if run is None and settings.active.join_baggage and (run_id := inbound_id(ctx)):
+        return joined(run_id)
+    return run
+
+
+def blocking(ctx: Context) -> bool:
+    """Whether a call in this context will wait on I/O."""
+    run: Run | None = ctx.get(RUN)  # type: ignore[assignment]
+    return (settings.store() if run is None else run._store).blocking
 
 
 def with_run(run: Run, ctx: Context) -> Context:

@@ -12,7 +12,7 @@ from opentelemetry.trace import StatusCode, get_current_span
 
 from budget_otel import gate, names
 from budget_otel.call import Tool
-from budget_otel.context import run_in
+from budget_otel.joining import Joined
 from budget_otel.models import attributes as read
 from budget_otel.models.request import ENCLOSING, Request, join, latest
 from budget_otel.models.spend import Spend
@@ -131,9 +131,7 @@ def enclosing_request(context: Context) -> Request | None:
     return found
 
 
-def started(span: Span, context: Context, charge_tool: bool) -> None:
-    run = run_in(context)
-    assert run is not None
+def started(span: Span, run: Run, context: Context, charge_tool: bool) -> None:
     span_id = span.get_span_context().span_id
     if span_id in watched:  # Two processors are installed.
         watched[span_id].charge_tool |= charge_tool
@@ -145,15 +143,31 @@ def started(span: Span, context: Context, charge_tool: bool) -> None:
 @guarded
 def ended(span: ReadableSpan) -> None:
     if watch := watched.pop(span.context.span_id, None) if span.context else None:
-        watch.charge_model(span.end_time or time.time_ns(), span.status.status_code is StatusCode.ERROR)
-        if watch.charge_tool:
-            watch.charge_as_tool()
+        _charge(watch, span.end_time or time.time_ns(), span.status.status_code is StatusCode.ERROR)
 
 
 @guarded
 def _dropped(span_id: int) -> None:
     if watch := watched.pop(span_id, None):
-        watch.charge_model(time.time_ns(), failed=False)
+        watch.charge_tool = False
+        _charge(watch, time.time_ns(), failed=False)
+
+
+def _charge(watch: Watch, ended: int, failed: bool) -> None:
+    run = watch.run
+    if watch.request is None and not watch.charge_tool and read.embeds(watch.attributes) is None:
+        return
+
+    def charge() -> None:
+        if not isinstance(run, Joined) or run.resolve():
+            watch.charge_model(ended, failed)
+            if watch.charge_tool:
+                watch.charge_as_tool()
+
+    if isinstance(run, Joined) and run.found is None:
+        run._store.soon(charge)
+    else:
+        charge()
 
 
 def _was_cut_off(attributes: Mapping[str, Any]) -> bool:

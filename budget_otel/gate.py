@@ -5,11 +5,12 @@ from time import monotonic
 
 from opentelemetry.trace import Span
 
-from budget_otel.refusal import BudgetExceeded, Refusal, wording
-from budget_otel.run import MAX_REFUSALS, Run, elapsed
+from budget_otel.refusal import BudgetExceeded, Refusal, unavailable, wording
+from budget_otel.run import CUT_SHORT, MAX_REFUSALS, TOOLS_OFF, Run, elapsed
 from budget_otel.stores.account import Account, Denial, Hold
 from budget_otel.telemetry import metrics, spans
 from budget_otel.usage import TOOL, Amounts, limit_of, shown
+from budget_otel.window import reopening
 
 
 def admit(
@@ -68,7 +69,10 @@ def review(run: Run, accounts: Iterable[Account]) -> None:
 def _warn(run: Run, account: Account, counter: str, used: float) -> None:
     if account.marks.pop(counter, None) is not None:
         policy = account.policy
-        owner = next((each for each in run._outward() if each._account_of(policy.name) is account), run)
+        owners = (
+            each for each in run._outward() if account in (each._limited, each._account_of(policy.name))
+        )
+        owner = next(owners, run)
         allowed = account.limits[counter] if counter in account.limits else getattr(policy, counter)
         spans.warned(owner._span, policy._label, counter, allowed, used)
 
@@ -90,7 +94,8 @@ def refuse(run: Run, denials: Sequence[Denial], key: tuple[str, str], span: Span
         denials = [denial := max(denials, key=lambda denial: _stops_all_tools(denial, name))]
         cut_short(run)
         if kind == "tool":
-            denial.account.tools_off |= _stops_all_tools(denial, name)
+            if _stops_all_tools(denial, name) and denial.counter != "store":
+                _turn_tools_off(run, denial.account)
             for each in run._outward():
                 each._turns.refused += 1
     exemplar = spans.exemplar(span)
@@ -104,8 +109,23 @@ def refuse(run: Run, denials: Sequence[Denial], key: tuple[str, str], span: Span
 
 
 def cut_short(run: Run) -> None:
+    unaware = [each._own for each in run._outward() if each._remote and not each._own.cut_short]
     for each in run._outward():
-        each._cut_short = True
+        each._own.cut_short = True
+    _tell_owners(run, unaware, CUT_SHORT)
+
+
+def _turn_tools_off(run: Run, account: Account) -> None:
+    if account.tools_off != account.tally.ends:
+        account.tools_off = account.tally.ends
+        _tell_owners(
+            run, [each._own for each in run._outward() if each._remote and each._own is account], TOOLS_OFF
+        )
+
+
+def _tell_owners(run: Run, accounts: Sequence[Account], counter: str) -> None:
+    if accounts and run._store.blocking:
+        settle(run, accounts, {counter: 1})
 
 
 def error_for(refusal: Refusal, kind: type[BudgetExceeded] = BudgetExceeded) -> BudgetExceeded:
@@ -127,7 +147,20 @@ def _refusal(denial: Denial, name: str) -> Refusal:
     account, counter = denial.account, denial.counter
     policy, limit, allowed = account.policy, limit_of(counter), shown(counter, denial.allowed)
     tool = counter.removeprefix(TOOL) if limit == "per_tool" else name
-    message = policy.message or wording(
-        policy._label, limit, allowed, tool, scope="in this run", all_tools=_stops_all_tools(denial, name)
-    )
+    if counter == "store":
+        message = unavailable(denial.reason)
+    else:
+        scope = _scope(account)
+        message = policy.message or wording(
+            policy._label, limit, allowed, tool, scope=scope, all_tools=_stops_all_tools(denial, name)
+        )
     return Refusal(policy.name, limit, allowed, shown(counter, denial.used), message, name, account.shadow)
+
+
+def _scope(account: Account) -> str:
+    if account.window is None:
+        return "in this run"
+    reopens = reopening(account.window, account.tally.ends)
+    return (
+        f"until {reopens:%Y-%m-%d %H:%M:%S} UTC, when its window reopens" if reopens else "in any one window"
+    )

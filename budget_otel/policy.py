@@ -11,6 +11,7 @@ from typing import Any
 
 from budget_otel import names
 from budget_otel.usage import COUNTERS, TOOL, Amounts, Dollars, count, dollars, money
+from budget_otel.window import Window, stored
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,12 +33,14 @@ class Policy:
     warn_at: float | None = 0.8
     shadow: bool = False
     message: str | None = None
+    window: Window | None = None
 
     #: The limits by counter, broadest first.
     _limits: Amounts = field(init=False)
     #: The amounts at which each limit warns.
     _marks: Mapping[str, float] = field(init=False)
     _label: str = field(init=False)
+    _window: str | int | None = field(init=False)
 
     def __post_init__(self) -> None:
         put = partial(object.__setattr__, self)
@@ -62,6 +65,11 @@ class Policy:
                 raise TypeError(f"{flag} must be True or False, got {getattr(self, flag)!r}")
         if self.message is not None and not (isinstance(self.message, str) and self.message):
             raise TypeError(f"message must be a non-empty string, got {self.message!r}")
+        put("_window", None if self.window is None else stored(self.window))
+        if self.window is not None and (self.seconds, self.repeats) != (None, None):
+            raise ValueError(
+                "A budget with a window takes no seconds or repeats: put those on a run inside it"
+            )
         put("_limits", limits)
         put("_marks", self._warning_marks())
 

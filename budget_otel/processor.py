@@ -4,7 +4,9 @@ from opentelemetry.context import Context, get_current
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from budget_otel import foreign, settings, telemetry
-from budget_otel.context import RUN, inbound_id
+from budget_otel.context import inbound_id
+from budget_otel.joining import joined
+from budget_otel.run import RUN, Run
 from budget_otel.telemetry.spans import SCOPE
 
 
@@ -21,14 +23,23 @@ class BudgetSpanProcessor(SpanProcessor):
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
             context = get_current() if parent_context is None else parent_context
-            if RUN in context:
-                scope = span.instrumentation_scope
-                if scope is None or scope.name != SCOPE:
-                    foreign.started(
-                        span, context, self._charge_tool_spans or settings.active.charge_tool_spans
-                    )
-            elif context and (run_id := inbound_id(context)):
-                span.set_attribute("budget.run.id", run_id)
+            if not context:
+                return
+            run: Run | None = context.get(RUN)  # type: ignore[assignment]
+            if run is None:
+                if (run_id := inbound_id(context)) is None:
+                    return
+                if not settings.active.join_baggage:
+                    span.set_attribute("budget.run.id", run_id)
+                    return
+                run = remote = joined(run_id)
+                if remote.found is None:
+                    remote._store.soon(remote.resolve)
+            scope = span.instrumentation_scope
+            if scope is None or scope.name != SCOPE:
+                foreign.started(
+                    span, run, context, self._charge_tool_spans or settings.active.charge_tool_spans
+                )
         except Exception as error:
             telemetry.failed(error)
 

@@ -60,3 +60,10 @@ def wording(budget: str, limit: str, allowed: Number, tool: str, *, scope: str, 
     else:
         advice = "Do not call this tool again. Use another tool, or answer from what you already have."
     return f'Refused: the "{budget}" budget allows {size(limit, allowed, tool)} ({limit}) {scope}. {advice}'
+
+
+def unavailable(reason: str) -> str:
+    return (
+        f"Refused: the budget store could not check this call, because {reason}. "
+        "Stop calling tools and answer from what you already have."
+    )

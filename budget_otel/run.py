@@ -1,5 +1,6 @@
 """A run: the accounts that its calls answer to, and what its caller can read."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextvars import Token
@@ -7,7 +8,7 @@ from time import monotonic
 from typing import Protocol
 from weakref import WeakValueDictionary
 
-from opentelemetry.context import Context
+from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span
 
 from budget_otel.policy import Policy
@@ -17,8 +18,14 @@ from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics, spans
 from budget_otel.usage import COUNTERS, TOOL, Remaining, Usage, shown
 
+# A key of the OpenTelemetry context, since thread instrumentation carries no other context variable.
+RUN = create_key("budget_otel.run")
+
 MAX_DEPTH = 100
 MAX_REFUSALS = 100
+#: Counters by which a process that has joined a run tells its owner what happened there.
+CUT_SHORT = "cut_short"
+TOOLS_OFF = "tools_off"
 
 #: Every run that something in this process still refers to.
 alive: WeakValueDictionary[str, "Run"] = WeakValueDictionary()
@@ -54,22 +61,36 @@ class Run:
 
     # Names with an underscore are shared within the package, and hidden from users.
 
-    def __init__(self, policy: Policy, parent: "Run | None", store: Store) -> None:
-        self.id = os.urandom(16).hex()
+    #: Whether it was opened elsewhere, and joined.
+    _remote = False
+
+    def __init__(
+        self,
+        policy: Policy,
+        parent: "Run | None",
+        store: Store,
+        window_key: str | None = None,
+        *,
+        run_id: str | None = None,
+        opened: float | None = None,
+    ) -> None:
+        self.id = run_id or os.urandom(16).hex()
         self._policy = policy
         self._parent = parent
         self._store = store
-        self._own = Account(self.id, policy, monotonic())
+        #: What this run has spent, and the account that its limits apply to. They differ in a window.
+        self._own = self._limited = Account(self.id, policy, monotonic() if opened is None else opened)
         #: The accounts of the budgets that were given to tools, if this run is their home.
         self._tool_accounts: dict[str, Account] = {}
         #: The accounts of every enclosing run and of this one, outermost first.
         self._accounts: tuple[Account, ...] = (*parent._accounts, self._own) if parent else (self._own,)
+        if window_key is not None:
+            self._share_window(window_key)
         self._depth: int = parent._depth + 1 if parent else 1
         if self._depth > MAX_DEPTH:
             raise RuntimeError(f"Runs are nested more than {MAX_DEPTH} deep. Is an agent calling itself?")
         self._counts_repeats: bool = policy.repeats is not None or bool(parent and parent._counts_repeats)
         self._refusals: list[Refusal] = []
-        self._cut_short = False
         self._turns = Turns()
         self._unfinished: set[Unfinished] = set()
         self._meter = metrics.active.budget(policy)
@@ -80,7 +101,28 @@ class Run:
         #: The token of a `with` block that was left while an inner one was still open.
         self._left: Token[Context] | None = None
         self._stamp = {"budget.name": policy._label, "budget.run.id": self.id}
-        alive[self.id] = self
+        if run_id is None:
+            alive[self.id] = self
+        else:
+            self._remote = True
+
+    def _share_window(self, key: str) -> None:
+        own = self._own
+        self._limited = mine = Account(key, self._policy, own.opened)
+        own.limits, own.marks, own.window = {}, {}, None
+        # An enclosing run may have this account too, even under another deploy's limits. Both must hold.
+        outer = next((account for account in self._accounts if account.key == key), None)
+        if outer is not None and (
+            mine.shadow > outer.shadow or (mine.shadow, mine.limits) == (outer.shadow, outer.limits)
+        ):
+            self._limited = outer
+            return
+        if outer is not None and outer.shadow == mine.shadow:
+            mine.limits = {
+                **outer.limits,
+                **{n: min(v, outer.limits.get(n, v)) for n, v in mine.limits.items()},
+            }
+        self._accounts = (*(account for account in self._accounts if account is not outer), mine)
 
     @property
     def used(self) -> Usage:
@@ -89,8 +131,8 @@ class Run:
 
     @property
     def remaining(self) -> Remaining:
-        """What is left of this run's own limits."""
-        account = self._own
+        """What is left of this run's own limits. In a window, that follows the shared account."""
+        account = self._limited
         self._store.read((account,))
         seconds = self._policy.seconds
         left = None if seconds is None else max(0.0, seconds - elapsed(account))
@@ -104,13 +146,17 @@ class Run:
     @property
     def cut_short(self) -> bool:
         """Whether a limit changed what happened in this run, or in one inside it."""
-        return self._cut_short
+        own = self._own
+        if not own.cut_short and self._store.blocking:
+            self._store.read((own,))
+            own.cut_short = own.cut_short or bool(own.tally.used[CUT_SHORT])
+        return own.cut_short
 
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self._policy.name!r}>"
 
     def __str__(self) -> str:
-        account = self._own
+        account = self._limited
         self._store.read((account,))
         used, limits = account.tally.used.copy(), account.limits
         rows: list[tuple[object, object, object]] = [("limit", "used", "allowed")]
@@ -136,14 +182,23 @@ class Run:
     def _home(self) -> "Run":
         """The run that keeps the accounts of budgets given to tools."""
         home = self
-        while home._parent is not None:
-            home = home._parent
+        for run in self._outward():
+            if run._remote > home._remote:
+                break
+            if run._policy.window is None or home._policy.window is not None:
+                home = run
         return home
 
     def _accounts_with(self, policies: Sequence[Policy]) -> tuple[Account, ...]:
         """The accounts that a tool with these budgets answers to."""
         home, accounts = self._home(), self._accounts
         for policy in policies:
+            if policy.window is not None:
+                if any(account.window and account.policy == policy for account in accounts):
+                    continue
+                raise RuntimeError(
+                    f"Budget {policy.name!r} has a window: call this tool inside its run(key=...)"
+                )
             account = home._account_of(policy.name)
             if account is None:
                 new = Account(f"{home.id}:{policy._label}", policy, home._own.opened, all_tools=False)
@@ -156,6 +211,21 @@ class Run:
             if account not in accounts:
                 accounts += (account,)
         return accounts
+
+    def _record(self) -> str:
+        entries = []
+        for run in reversed(list(self._outward())):
+            policy, account = run._policy, run._limited
+            options = policy._options() | ({"window": policy._window} if policy.window else {})
+            key = None if account is run._own else account.key
+            age = monotonic() - account.opened
+            entries.append(
+                {"id": run.id, "name": policy.name, "options": options, "account": key, "age": age}
+            )
+        return json.dumps(entries, default=str)
+
+    def _kept_accounts(self) -> Sequence[Account]:
+        return [*self._accounts, *self._home()._tool_accounts.copy().values()]
 
     def _account_of(self, name: str) -> Account | None:
         return self._own if self._policy.name == name else self._tool_accounts.get(name)

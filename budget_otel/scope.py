@@ -11,13 +11,15 @@ from opentelemetry.trace import set_span_in_context
 
 from budget_otel import gate, names, settings, threads
 from budget_otel.activity import Activity
-from budget_otel.context import RUN, run_in, with_run
+from budget_otel.context import run_in, with_run
 from budget_otel.policy import Policy
-from budget_otel.run import Run, elapsed
+from budget_otel.run import CUT_SHORT, RUN, Run, elapsed
 from budget_otel.stores import Store
 from budget_otel.stores.account import Account
+from budget_otel.stores.memory import MemoryStore
 from budget_otel.telemetry import metrics, spans
 from budget_otel.usage import COUNTERS, TOKEN_COUNTERS, TOOL, limit_of, plain
+from budget_otel.waiting import in_thread
 from budget_otel.wrapping import check_wrappable, wrap
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -57,18 +59,24 @@ def close(run: Run) -> tuple[Account, ...]:
 class Opening(Activity):
     """The life of one run."""
 
-    def __init__(self, policy: Policy, context: Context) -> None:
-        self.policy = policy
+    def __init__(self, policy: Policy, window_key: str | None, context: Context) -> None:
+        self.policy, self.window_key = policy, window_key
         self.context = context
         self.run: Run | None = None
 
     def start(self) -> None:
         threads.follow()
         parent = run_in(self.context)
-        while parent is not None and parent._own.closed is not None:
-            parent = parent._parent
-        self.run = run = Run(self.policy, parent, parent._store if parent else settings.store())
+        if parent is not None and not parent._remote and parent._own.closed is not None:
+            parent = next(
+                (each for each in parent._outward() if not (each._remote or each._own.closed)), None
+            )
+        store = parent._store if parent else settings.store()
+        if self.window_key is not None:
+            check_chosen(store, self.policy)
+        self.run = run = Run(self.policy, parent, store, self.window_key)
         run._meter.opened()
+        store.publish(run)
         self.context = with_run(run, self.context)
         if run._tracer is not None:
             run._span = spans.start(run._tracer, f"budget.run {self.policy._label}", self.context, run._stamp)
@@ -81,10 +89,16 @@ class Opening(Activity):
         if run is None:
             return
         accounts = close(run)
-        run._store.read(accounts)
-        gate.review(run, accounts)
+        store, own = run._store, run._own
+        store.withdraw(run)
+        if settings.active.join_baggage and isinstance(store, MemoryStore):
+            store.keep(run)
+        every = accounts if run._limited is own else (*accounts, run._limited)
+        store.read(every)
+        own.cut_short = own.cut_short or bool(own.tally.used.get(CUT_SHORT))
+        gate.review(run, every)
         for account in accounts:
-            _measure(account)
+            _measure(account, run._limited if account is own else account)
             if account.policy.per_tool:
                 names.report_unknown(account.policy.name, account.policy.per_tool)
             if (slot := latest.get(account.policy.name)) is not None:
@@ -92,15 +106,30 @@ class Opening(Activity):
         if _blind(run):
             run._meter.unmetered()
         failed = error is not None and not isinstance(error, GeneratorExit)
-        run._meter.closed("cut_short" if run._cut_short else "error" if failed else "completed")
+        run._meter.closed("cut_short" if own.cut_short else "error" if failed else "completed")
         if run._span is not None:
             spans.annotate(run._span, _summary(run))
             spans.end(run._span, error)
 
+    async def finish_async(self, error: BaseException | None, result: object = None) -> None:
+        if self.run is not None and self.run._store.blocking:
+            await in_thread(lambda: self.finish(error))
+        else:
+            self.finish(error)
+
+
+def check_chosen(store: Store, policy: Policy) -> None:
+    if not store.chosen:
+        raise RuntimeError(
+            f"Budget {policy.name!r} has a window, which the default store would forget on a restart and not "
+            'share with other processes. Choose one: setup(store="sqlite:///budgets.db"), a Redis URL, or '
+            '"memory://" (after any fork).'
+        )
+
 
 def _blind(run: Run) -> bool:
     """Whether tools ran under model limits with no sign of the model that must have asked for them."""
-    used, limits = run._own.tally.used, run._own.limits
+    used, limits = run._own.tally.used, run._limited.limits
     if not used["tool_calls"] or used["model_calls"] or used["tokens"]:
         return False
     return any(name in limits for name in ("model_calls", *TOKEN_COUNTERS)) or (
@@ -120,18 +149,22 @@ def _readings(account: Account) -> tuple[dict[str, float], dict[str, float]]:
     return used, allowed
 
 
-def _measure(account: Account) -> None:
-    used, allowed = _readings(account)
+def _measure(account: Account, limited: Account) -> None:
+    used, allowed = _readings(limited)
     shares: dict[str, float] = {}
     for counter, size in allowed.items():
         if size:
             limit = limit_of(counter)
             shares[limit] = max(shares.get(limit, 0), used.get(counter, 0) / size)
-    metrics.active.budget(account.policy).measured(used, shares)
+    metrics.active.budget(account.policy).measured(
+        used if account is limited else _readings(account)[0], shares
+    )
 
 
 def _summary(run: Run) -> dict[str, Any]:
     used, allowed = _readings(run._own)
+    if run._limited is not run._own:
+        allowed = _readings(run._limited)[1]
     attributes: dict[str, Any] = {}
     tools = sorted([name for name in allowed if name.startswith(TOOL)], key=lambda name: -used.get(name, 0))
     for counter in (*COUNTERS, "repeats", "seconds", *tools[:_TOOLS_ON_SPAN]):
@@ -140,32 +173,46 @@ def _summary(run: Run) -> dict[str, Any]:
             attributes[f"budget.{name}.used"] = plain(counter, used.get(counter, 0))
             if counter in allowed:
                 attributes[f"budget.{name}.allowed"] = plain(counter, allowed[counter])
-    attributes["budget.cut_short"] = run._cut_short
+    attributes["budget.cut_short"] = run._own.cut_short
     return attributes
+
+
+def _local_run() -> Run | None:
+    return get_current().get(RUN)  # type: ignore[return-value]
 
 
 class RunScope:
     """What `budget.run()` returns: a context manager, sync or async, and a decorator."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, window_key: str | None) -> None:
+        self._policy, self._window_key = policy, window_key
         self._opening: Opening | None = None
 
     def __call__(self, function: F) -> F:
         if isinstance(function, staticmethod | classmethod):
             return type(function)(self(function.__func__))
         check_wrappable(function)
-        wrapped: F = wrap(function, lambda context, _args, _kwargs: Opening(self._policy, context))
+        wrapped: F = wrap(
+            function, lambda context, _args, _kwargs: Opening(self._policy, self._window_key, context)
+        )
         return wrapped
 
     def __enter__(self) -> Run:
         opening = self._prepare()
-        opening.start()
+        try:
+            opening.start()
+        except BaseException as error:
+            opening.finish(error)
+            raise
         return self._attach(opening)
 
     async def __aenter__(self) -> Run:
         opening = self._prepare()
-        await opening.start_async()
+        try:
+            await opening.start_async()
+        except BaseException as error:
+            await opening.finish_async(error)
+            raise
         return self._attach(opening)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -179,7 +226,7 @@ class RunScope:
     def _prepare(self) -> Opening:
         if self._opening is not None:
             raise RuntimeError("This run is already open. Call budget.run() again for each `with` block.")
-        return Opening(self._policy, get_current())
+        return Opening(self._policy, self._window_key, get_current())
 
     def _attach(self, opening: Opening) -> Run:
         assert opening.run is not None
@@ -189,13 +236,13 @@ class RunScope:
     def _detach(self) -> Opening:
         opening, self._opening = self._opening, None
         assert opening is not None
-        run, current = opening.run, run_in(get_current())
+        run, current = opening.run, _local_run()
         if run is not None and current is not None and current is not run and run in current._outward():
             # Interleaved generators leave their blocks out of order. The inner block detaches both.
             run._left = self._token
             return opening
         detach(self._token)
-        while (run := run_in(get_current())) is not None and run._left is not None:
+        while (run := _local_run()) is not None and run._left is not None:
             token, run._left = run._left, None
             detach(token)
         return opening

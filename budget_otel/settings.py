@@ -1,18 +1,31 @@
 """The choices that hold for the whole process. `setup` writes them."""
 
+import os
 from dataclasses import dataclass, field
 
 from budget_otel.refusal import BudgetExceeded
 from budget_otel.stores import Store, memory
+from budget_otel.stores.choose import store_for
+
+STORE_VARIABLE = "BUDGET_OTEL_STORE"
 
 
 @dataclass
 class Settings:
     store: Store | None = None
+    #: The URL or client that `store` was made from.
+    store_source: object = None
+    allow_on_store_error: bool = False
+    join_baggage: bool = False
     require_run: bool = False
     charge_tool_spans: bool = False
     #: The fields of `Rates`, by model.
     prices: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+    def use_store(self, source: object) -> Store:
+        if self.store is None or source != self.store_source or getattr(self.store, "copied", False):
+            self.store, self.store_source = store_for(source, lambda: self.allow_on_store_error), source
+        return self.store
 
 
 active = Settings()
@@ -21,4 +34,8 @@ tool_error: type[BudgetExceeded] = BudgetExceeded
 
 
 def store() -> Store:
-    return active.store or memory.current()
+    """The store for a new run. The environment can choose one even if `setup` is never called."""
+    chosen = active.store
+    if chosen is None and STORE_VARIABLE in os.environ and (url := os.environ[STORE_VARIABLE]):
+        chosen = active.use_store(url)
+    return memory.default if chosen is None or getattr(chosen, "copied", False) else chosen

@@ -9,7 +9,7 @@ import wrapt
 from opentelemetry import context
 from opentelemetry.instrumentation.threading import ThreadingInstrumentor
 
-from budget_otel.context import RUN
+from budget_otel.run import RUN
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 _instrumentor = ThreadingInstrumentor()

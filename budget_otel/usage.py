@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Context, Decimal, InvalidOperation
 from typing import Any, TypeAlias
 
@@ -111,3 +112,13 @@ class Remaining:
     def of(cls, limits: Amounts, used: Amounts, seconds: float | None = None) -> "Remaining":
         totals, per_tool = _fields({name: max(0, n - used.get(name, 0)) for name, n in limits.items()})
         return cls(per_tool or None, seconds=seconds, **totals)
+
+
+@dataclass(frozen=True, slots=True)
+class Balance:
+    """One key's account in the current window."""
+
+    used: Usage
+    remaining: Remaining
+    #: `None` for a `timedelta` window that no charge has begun.
+    reopens: datetime | None

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
+from typing import TYPE_CHECKING, Literal
 from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
@@ -12,14 +13,18 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, Tracer, TracerP
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from prometheus_client import REGISTRY, CollectorRegistry
 
-from budget_otel import budget, foreign, settings
-from budget_otel.context import run_in
+from budget_otel import budget, foreign, settings, threads
+from budget_otel.context import bound
 from budget_otel.models.prices import checked as checked_prices
 from budget_otel.processor import BudgetSpanProcessor
+from budget_otel.stores import Store
 from budget_otel.telemetry import guarded, metrics, otlp, sampling, spans
 from budget_otel.telemetry.sampling import unsampled
 from budget_otel.telemetry.server import MetricsServer
 from budget_otel.usage import Dollars
+
+if TYPE_CHECKING:
+    from redis import Redis
 
 
 class _Installed(BudgetSpanProcessor):
@@ -57,6 +62,7 @@ class Handle:
     def __init__(self) -> None:
         self._registry = REGISTRY
         self._server: MetricsServer | None = None
+        self._stores: list[Store] = []
         self._providers: list[TracerProvider] = []
         self._exporters: list[SpanExporter] = []
         self._undo = ExitStack()
@@ -96,6 +102,9 @@ def setup(
     tracer_provider: trace.TracerProvider | None = None,
     exporter: SpanExporter | None = None,
     registry: CollectorRegistry | None = None,
+    store: "str | Redis | None" = None,
+    on_store_error: Literal["refuse", "allow"] | None = None,
+    join_baggage: bool | None = None,
     prices: Mapping[str, Mapping[str, Dollars]] | None = None,
     require_run: bool | None = None,
     charge_tool_spans: bool | None = None,
@@ -106,16 +115,23 @@ def setup(
     OTLP if the standard variables ask for it. A later call changes only what it is given.
     """
     global current
-    flags = {"require_run": require_run, "charge_tool_spans": charge_tool_spans}
+    flags = {"join_baggage": join_baggage, "require_run": require_run, "charge_tool_spans": charge_tool_spans}
     _check(bool, **flags)
     _check(trace.TracerProvider, tracer_provider=tracer_provider)
     _check(SpanExporter, exporter=exporter)
     _check(CollectorRegistry, registry=registry)
     if metrics_port is not None and (type(metrics_port) is not int or not 0 <= metrics_port < 2**16):
         raise ValueError(f"metrics_port must be a whole number from 0 to 65535, got {metrics_port!r}")
+    if on_store_error not in (None, "refuse", "allow"):
+        raise ValueError(f'on_store_error must be "refuse" or "allow", got {on_store_error!r}')
+    flags["allow_on_store_error"] = None if on_store_error is None else on_store_error == "allow"
     rates = {} if prices is None else checked_prices(prices)
     with _lock:
+        chosen = settings.store() if store is None else settings.active.use_store(store)
         handle = current = current or Handle()
+        if chosen not in handle._stores:
+            handle._stores.append(chosen)
+            handle._undo.callback(chosen.close)
         spans.provider = provider = tracer_provider or spans.provider or _global_provider()
         if isinstance(provider, TracerProvider):
             _join(handle, provider, exporter)
@@ -124,6 +140,8 @@ def setup(
         metrics.active = metrics.of(handle._registry)
         budget.declare_all()
         vars(settings.active).update({name: flag for name, flag in flags.items() if flag is not None})
+        if join_baggage:
+            threads.follow()
         settings.active.prices.update(rates)
         if metrics_port is not None and handle._server is None:
             handle._server = MetricsServer(metrics_host, metrics_port, lambda: handle._registry)
@@ -159,7 +177,7 @@ def _join(handle: Handle, provider: TracerProvider, exporter: SpanExporter | Non
     if provider not in handle._providers:
         handle._providers.append(provider)
         handle._undo.callback(
-            sampling.record_within(provider.sampler, run_in, partial(_export_late, provider))
+            sampling.record_within(provider.sampler, bound, partial(_export_late, provider))
         )
     # An application that made its own provider has its own exporters, and would get each span twice.
     if exporter is None and provider is _made and not _installed[provider].exports:

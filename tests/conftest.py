@@ -4,8 +4,10 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from budget_otel import setup
 from budget_otel.testing import capture
 from examples.scripted_model import ScriptedModel
+from tests.support.redis_server import RedisServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -39,3 +41,25 @@ def program():
 def model():
     with ScriptedModel() as server:
         yield server
+
+
+@pytest.fixture
+def redis_server(program, tmp_path):
+    """Set REDIS_SERVER to run the tests on another server, such as valkey-server."""
+    server = RedisServer(program(os.environ.get("REDIS_SERVER", "redis-server")), tmp_path)
+    yield server
+    server.stop()
+
+
+def use_store(request, tmp_path):
+    if request.param == "redis":
+        url = request.getfixturevalue("redis_server").url
+    else:
+        url = {"memory": "memory://", "sqlite": f"sqlite:///{tmp_path}/budgets.db"}[request.param]
+    request.getfixturevalue("seen")
+    setup(store=url)
+    return url
+
+
+store = pytest.fixture(use_store, name="store", params=["memory", "sqlite", "redis"])
+shared_store = pytest.fixture(use_store, name="shared_store", params=["sqlite", "redis"])

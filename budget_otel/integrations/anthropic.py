@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from opentelemetry.context import attach, detach, get_current
 
 from budget_otel import settings
-from budget_otel.context import run_in
-from budget_otel.integrations import needs_extra
+from budget_otel.context import look_up, run_in
+from budget_otel.extras import needs_extra
 from budget_otel.models import estimate, prices
 from budget_otel.models.http import Exchange, outside_any_run, shortened, unmeterable, without_run_id
 from budget_otel.models.policy import USEFUL_REPLY, Ask, Grant
@@ -64,6 +64,7 @@ class _Budgets(anthropic.Middleware):
             detach(token)
 
     async def handle_async(self, request: anthropic.APIRequest, call_next: anthropic.AsyncCallNext) -> Any:
+        await look_up(get_current())
         if exchange := _exchange(request):
             return await exchange.send_async(lambda: call_next(self._rewritten(request, exchange.grant)))
         token = attach(without_run_id(get_current()))

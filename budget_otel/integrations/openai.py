@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import wrapt
 from opentelemetry.context import attach, detach, get_current
 
-from budget_otel.context import run_in
-from budget_otel.integrations import needs_extra
+from budget_otel.context import look_up, run_in
+from budget_otel.extras import needs_extra
 from budget_otel.models import prices
 from budget_otel.models.http import Exchange, outside_any_run, shortened, unmeterable, without_run_id
 from budget_otel.models.policy import Ask
@@ -61,6 +61,7 @@ class _Sync(wrapt.ObjectProxy):  # type: ignore[type-arg]
 
 class _Async(wrapt.ObjectProxy):  # type: ignore[type-arg]
     async def send(self, request: Any, **options: Any) -> Any:
+        await look_up(get_current())
         with _in_the_sdk(request) as exchange:
             if exchange is None:
                 return await self.__wrapped__.send(request, **options)

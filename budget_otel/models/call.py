@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
+from functools import partial
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -13,14 +14,15 @@ from opentelemetry.trace import set_span_in_context
 
 from budget_otel import foreign, gate
 from budget_otel.call import Call
+from budget_otel.context import look_up
 from budget_otel.models import estimate, policy
 from budget_otel.models.policy import HELD, USEFUL_REPLY, Ask, Grant, WorstCase
 from budget_otel.models.request import ENCLOSING, Request, join, latest
 from budget_otel.models.spend import Model, Spend
-from budget_otel.run import Run
+from budget_otel.run import RUN, Run
 from budget_otel.stores.account import Account, Denial, Hold
 from budget_otel.telemetry import spans
-from budget_otel.waiting import on_event_loop
+from budget_otel.waiting import in_thread, on_event_loop
 
 MAX_WAIT = 30.0
 #: The requests of this task or thread that may still have a hold.
@@ -52,8 +54,10 @@ class ModelCall(Call):
             time.sleep(pause)
 
     async def start_async(self) -> None:
+        await look_up(self.context)
         self._join()
-        for pause in self._admit(may_wait=True):
+        step = partial(next, self._admit(may_wait=True), None)
+        while (pause := await in_thread(step) if self.run._store.blocking else step()) is not None:
             await asyncio.sleep(pause)
 
     def _join(self) -> None:
@@ -157,7 +161,7 @@ class ModelCall(Call):
             self._refuse(denials)
         elif tools_off:
             spans.exemplar(self.span)  # The run is cut short, so its trace is worth keeping too.
-        self.context = set_value(ENCLOSING, request, self.context)
+        self.context = set_value(ENCLOSING, request, set_value(RUN, self.run, self.context))
 
     def _trace(self, attributes: dict[str, Any]) -> None:
         run, request = self.run, self.request

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from budget_otel.models import estimate, prices
 from budget_otel.models.prices import MILLION
 from budget_otel.models.spend import Model
-from budget_otel.run import Run
+from budget_otel.run import TOOLS_OFF, Run
 from budget_otel.stores.account import Account, Denial
 from budget_otel.usage import TOKEN_COUNTERS, Amounts
 
@@ -141,7 +141,8 @@ def is_last(run: Run, accounts: Sequence[Account], worst: WorstCase | None, usef
         if account.shadow:
             continue
         if (
-            account.tools_off
+            account.tools_off == account.tally.ends
+            or account.tally.used[TOOLS_OFF]
             or account.limits.get("model_calls", math.inf) <= account.tally.used["model_calls"]
         ):
             return True

@@ -88,7 +88,7 @@ class WrappedModelCall(Exchange):
         self._reader, self._yielded = Reader(events=True), 0
 
     def _join(self) -> None:
-        self.run = run_in(self.context) or self._run_of_its_own(self.tool)
+        self.run = self._find_run(self.tool)
         super()._join()
         request = self.request
         mine = self.run._accounts_with(self.tool.policies)

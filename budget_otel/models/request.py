@@ -34,7 +34,7 @@ class Request:
         self.run = run
         self.model = model
         self.embedding = embedding
-        self.accounts = accounts
+        self._accounts = accounts
         self.began = time.time_ns()
         #: Outermost first.
         self.layers: list[str] = []
@@ -69,6 +69,14 @@ class Request:
         self.so_far: Callable[[], Spend] | None = None
         self._posted: Amounts = {}
         self._lock = threading.RLock()
+
+    @property
+    def accounts(self) -> Sequence[Account]:
+        return self._accounts or self.run._accounts  # A joined run learns its accounts late.
+
+    @accounts.setter
+    def accounts(self, accounts: Sequence[Account]) -> None:
+        self._accounts = accounts
 
     @property
     def key(self) -> tuple[str, str]:

@@ -1,7 +1,8 @@
 """What stores work on: accounts, their tallies, holds and denials."""
 
+import json
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from budget_otel.policy import Policy
 from budget_otel.usage import Amounts
@@ -18,9 +19,9 @@ class Hold(NamedTuple):
 
 
 class Tally:
-    """An account's counts."""
+    """An account's counts. Times are in milliseconds since the epoch, on the store's clock."""
 
-    __slots__ = ("held", "holds", "repeats", "suspect", "used")
+    __slots__ = ("ends", "gone", "held", "holds", "leases", "repeats", "suspect", "used", "version")
 
     def __init__(self) -> None:
         self.used: defaultdict[str, int] = defaultdict(int)
@@ -28,9 +29,45 @@ class Tally:
         #: the calls that would have been refused, so that used + held is what enforcement would count.
         self.held: defaultdict[str, int] = defaultdict(int)
         self.holds: dict[str, Amounts] = {}
+        #: When each hold's holder is presumed dead. Only a shared store has leases.
+        self.leases: dict[str, int] = {}
+        #: Holds that ended unsettled: with what they were charged, or with nothing if their window passed.
+        self.gone: dict[str, Amounts] = {}
         self.repeats: dict[str, int] = {}
+        #: When the window ends, or 0 if none has begun.
+        self.ends = 0
+        #: How often a shared store has written it. A store that goes back has lost data.
+        self.version = 0
         #: Whether a limit may have been overrun by a charge that was not checked.
         self.suspect = False
+
+    def dumps(self) -> str:
+        """The stored form. Repeats are many, and are stored apart."""
+        counts = {
+            name: {k: n for k, n in getattr(self, name).copy().items() if n} for name in ("used", "held")
+        }
+        holds = {"holds": self.holds, "leases": self.leases, "gone": self.gone}
+        return json.dumps({"version": self.version, "ends": self.ends, **counts, **holds})
+
+    @classmethod
+    def loads(cls, text: str) -> "Tally":
+        return cls.of(json.loads(text))
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "Tally":
+        tally = cls()
+        tally.version, tally.ends, tally.suspect = stored["version"], stored["ends"], True
+        tally.used.update(_whole(stored["used"]))
+        if stored["held"] or stored["gone"]:
+            tally.held.update(_whole(stored["held"]))
+            tally.leases = stored["leases"]
+            tally.holds = {each: _whole(amounts) for each, amounts in stored["holds"].items()}
+            tally.gone = {each: _whole(amounts) for each, amounts in stored["gone"].items()}
+        return tally
+
+
+def _whole(amounts: dict[str, Any]) -> dict[str, int]:
+    return {counter: int(n) for counter, n in amounts.items()}  # Redis keeps large amounts as strings.
 
 
 class Account:
@@ -39,7 +76,10 @@ class Account:
     __slots__ = (
         "all_tools",
         "closed",
+        "confirmed",
+        "cut_short",
         "deadline",
+        "encoded",
         "key",
         "limits",
         "marks",
@@ -49,6 +89,7 @@ class Account:
         "shadow",
         "tally",
         "tools_off",
+        "window",
     )
 
     def __init__(self, key: str, policy: Policy, opened: float, *, all_tools: bool = True) -> None:
@@ -61,12 +102,17 @@ class Account:
         self.marks = dict(policy._marks)
         #: False for a budget that was given to some tools only.
         self.all_tools = all_tools
-        #: Set once a tool has been refused by a limit that all tools share.
-        self.tools_off = False
+        #: Once a tool has been refused by a limit that all tools share: the end of the window then, or 0.
+        self.tools_off: int | None = None
+        self.cut_short = False
+        self.window = policy._window
         self.opened = opened
         self.closed: float | None = None
         self.deadline = None if policy.seconds is None else opened + policy.seconds
         self.tally = Tally()
+        #: The tally as a shared store last sent it, and that store's own form of the limits.
+        self.confirmed = self.tally
+        self.encoded: str | None = None
 
 
 class Denial(NamedTuple):
@@ -76,3 +122,5 @@ class Denial(NamedTuple):
     counter: str
     allowed: float
     used: float
+    #: Why the store failed, where `counter` is "store".
+    reason: str = ""

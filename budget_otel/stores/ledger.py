@@ -1,9 +1,12 @@
-"""The arithmetic of admission. The store that calls it makes each function one atomic step."""
+"""The arithmetic of admission. The store that calls it makes each step atomic; ledger.lua is its twin."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from time import time_ns
 
 from budget_otel.stores.account import Account, Denial, Hold, Tally
 from budget_otel.usage import Amounts
+from budget_otel.window import end_of
 
 
 def admit(
@@ -18,6 +21,10 @@ def admit(
         return enforced
     for account in accounts:
         tally = account.tally
+        if hold is not None and hold.id in tally.gone:
+            _add(tally.used, tally.gone.pop(hold.id), -1, floor=0)
+        if account.window is not None and not tally.ends:
+            tally.ends = end_of(account.window, now())
         used = tally.used
         for counter in amounts:
             used[counter] += amounts[counter]
@@ -34,8 +41,15 @@ def settle(accounts: Sequence[Account], amounts: Amounts, hold: Hold | None) -> 
     """Charge what has already been spent, whatever the limits."""
     for account in accounts:
         tally = account.tally
-        for counter, amount in amounts.items():  # A correction is negative, and may follow a reset.
-            tally.used[counter] = max(0, tally.used[counter] + amount)
+        if hold is not None and hold.id in tally.gone:
+            if not tally.gone[hold.id]:  # The request belongs to a window that has passed.
+                if not hold.amounts:
+                    del tally.gone[hold.id]
+                continue
+            _add(tally.used, tally.gone.pop(hold.id), -1, floor=0)
+        if account.window is not None and not tally.ends:
+            tally.ends = end_of(account.window, now())
+        _add(tally.used, amounts, 1, floor=0)  # A correction is negative, and may follow a reset.
         tally.suspect = True
         if hold is not None and not account.shadow:
             _replace(tally, hold)
@@ -48,6 +62,41 @@ def reset(account: Account) -> None:
     tally.repeats.clear()
     if account.shadow:
         tally.held.clear()
+
+
+def advance(account: Account, time: int) -> None:
+    """Start afresh if the window has passed, and turn the holds of dead holders into charges."""
+    tally = account.tally
+    if account.window is not None:
+        tally.suspect = True  # Another deploy may have charged it under other limits.
+        if 0 < tally.ends <= time:
+            tally.gone = {hold_id: {} for hold_id in tally.holds}
+            tally.used, tally.held = defaultdict(int), defaultdict(int)
+            tally.holds, tally.leases, tally.ends = {}, {}, 0
+    for hold_id in [hold_id for hold_id, lease in tally.leases.items() if lease <= time]:
+        tally.gone[hold_id] = tally.holds[hold_id]
+        _add(tally.used, tally.holds[hold_id], 1)
+        _replace(tally, Hold(hold_id, {}, {}))
+
+
+def restore(account: Account, seen: Tally, time: int) -> None:
+    """The store has lost data. Raise its tally to what it once confirmed."""
+    tally = account.tally
+    tally.version, tally.suspect = seen.version, True
+    if account.window is not None and (seen.ends <= time or time < tally.ends != seen.ends):
+        return
+    if tally.ends != seen.ends:
+        tally.used, tally.ends = defaultdict(int), seen.ends
+    for mine, theirs in ((tally.used, seen.used), (tally.repeats, seen.repeats)):
+        mine.update({name: max(n, mine.get(name, 0)) for name, n in theirs.copy().items()})
+    for hold_id, amounts in seen.holds.items():
+        if hold_id not in tally.holds and hold_id not in tally.gone:
+            _replace(tally, Hold(hold_id, amounts, {}))
+            tally.leases[hold_id] = seen.leases.get(hold_id, time)
+
+
+def now() -> int:
+    return time_ns() // 1_000_000
 
 
 def _check(account: Account, amounts: Amounts, repeat: str | None, hold: Hold | None) -> Denial | None:
@@ -72,11 +121,12 @@ def _check(account: Account, amounts: Amounts, repeat: str | None, hold: Hold | 
 
 def _replace(tally: Tally, hold: Hold) -> None:
     _add(tally.held, tally.holds.pop(hold.id, {}), -1)
+    tally.leases.pop(hold.id, None)
     if hold.amounts:
         tally.holds[hold.id] = hold.amounts
         _add(tally.held, hold.amounts, 1)
 
 
-def _add(counts: dict[str, int], amounts: Amounts, sign: int) -> None:
+def _add(counts: dict[str, int], amounts: Amounts, sign: int, floor: int = -(2**63)) -> None:
     for counter, amount in amounts.items():
-        counts[counter] = counts.get(counter, 0) + sign * amount
+        counts[counter] = max(floor, counts.get(counter, 0) + sign * amount)

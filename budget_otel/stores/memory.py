@@ -2,60 +2,106 @@
 
 import os
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
+from time import monotonic
 
-from budget_otel.stores import ledger
-from budget_otel.stores.account import Account, Denial, Hold
+from budget_otel.stores import RETENTION, Published, ledger
+from budget_otel.stores.account import Account, Denial, Hold, Tally
 from budget_otel.usage import Amounts
+
+MAX_CLOSED_RUNS = 10_000
+
+_all: weakref.WeakSet["MemoryStore"] = weakref.WeakSet()
 
 
 class MemoryStore:
     blocking = False
 
-    def __init__(self) -> None:
+    def __init__(self, chosen: bool = False) -> None:
+        self.chosen = chosen
+        #: Whether this is a forked child's copy of its parent's store.
+        self.copied = False
         # Re-entrant, because the garbage collector may settle a dropped stream at any point.
         self._lock = threading.RLock()
-        self._copied = False
+        self._windows: dict[str, Tally] = {}
+        self._prune_at = 1000
+        self._closed: deque[tuple[float, object]] = deque(maxlen=MAX_CLOSED_RUNS)
+        _all.add(self)
 
     def admit(
         self, accounts: Sequence[Account], amounts: Amounts, repeat: str | None, hold: Hold | None
     ) -> Sequence[Denial]:
-        if self._copied:
+        if self.copied:
             raise RuntimeError(
                 "This run was opened before the process forked, and its counts are in the parent's memory. "
                 'Share them with setup(store="sqlite:///budgets.db"), or start the process outside the run.'
             )
         with self._lock:
+            if self.chosen:
+                self._find_windows(accounts)
             return ledger.admit(accounts, amounts, repeat, hold)
 
     def settle(self, accounts: Sequence[Account], amounts: Amounts, hold: Hold | None) -> None:
         with self._lock:
+            self.read(accounts)
             ledger.settle(accounts, amounts, hold)
 
-    def read(self, accounts: Sequence[Account]) -> None:
-        """The tallies are the store."""
+    def read(self, accounts: Sequence[Account], *, strict: bool = False) -> None:
+        if self.chosen:
+            with self._lock:
+                self._find_windows(accounts)
 
     def reset(self, account: Account) -> None:
         with self._lock:
+            self.read([account])
             ledger.reset(account)
+
+    def _find_windows(self, accounts: Sequence[Account]) -> None:
+        if len(self._windows) > self._prune_at:
+            now = ledger.now()
+            self._windows = {
+                key: each for key, each in self._windows.items() if each.ends > now or each.holds or each.gone
+            }
+            self._prune_at = 1000 + 2 * len(self._windows)
+        for account in accounts:
+            if account.window is not None:
+                account.tally = self._windows.setdefault(account.key, Tally())
+                ledger.advance(account, ledger.now())
 
     def soon(self, work: Callable[[], object]) -> None:
         work()
 
+    def keep(self, run: object) -> None:
+        """Keep a closed run alive, for queued work to join."""
+        with self._lock:
+            now = monotonic()
+            self._closed.append((now + RETENTION, run))
+            while self._closed[0][0] < now:
+                self._closed.popleft()
 
-_current = MemoryStore()
+    def publish(self, run: Published) -> None:
+        """No other process can see this store."""
+
+    def withdraw(self, run: Published) -> None:
+        """Nothing here expires."""
+
+    def lookup(self, run_id: str) -> tuple[str, float] | None:
+        return None
+
+    def close(self) -> None:
+        self._closed.clear()
 
 
-def current() -> MemoryStore:
-    """This process's own memory store."""
-    return _current
+default = MemoryStore()
 
 
 def _after_fork() -> None:
-    global _current
-    _current._lock = threading.RLock()
-    _current._copied = True
-    _current = MemoryStore()
+    global default
+    for store in _all:
+        store._lock, store.copied = threading.RLock(), True
+    default = MemoryStore()
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,6 +5,8 @@ import os
 
 from opentelemetry.sdk.trace.export import SpanExporter
 
+from budget_otel.extras import needs_extra
+
 _MODULES = {"http/protobuf": "http", "grpc": "grpc"}
 
 
@@ -21,13 +23,9 @@ def from_environment() -> SpanExporter | None:
     protocol = _variable("PROTOCOL") or "http/protobuf"
     if protocol not in _MODULES:
         raise ValueError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc, got {protocol!r}")
-    try:
+    with needs_extra("otlp"):
         module = importlib.import_module(
             f"opentelemetry.exporter.otlp.proto.{_MODULES[protocol]}.trace_exporter"
         )
-    except ImportError as error:
-        raise ImportError(
-            "The OTEL_* variables ask for OTLP: install budget_otel with its 'otlp' extra."
-        ) from error
     exporter: SpanExporter = module.OTLPSpanExporter()
     return exporter

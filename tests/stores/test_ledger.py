@@ -75,5 +75,5 @@ class Ledger(RuleBasedStateMachine):
             self.close_run()
 
 
-def test_the_ledger_agrees_with_the_model():
+def test_the_ledger_agrees_with_the_model(store):
     run_state_machine_as_test(Ledger)

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 from budget_otel import BudgetExceeded, traced_budget
@@ -62,3 +63,11 @@ def holds(run):
         for amount in account.tally.held.values()
         if amount
     ]
+
+
+def eventually(condition, seconds=20):
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "the condition never became true"
+        time.sleep(0.005)
+    return result

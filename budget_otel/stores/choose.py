@@ -1,0 +1,27 @@
+"""Makes the store that a URL or a client names."""
+
+from collections.abc import Callable
+
+from budget_otel.stores import Store
+from budget_otel.stores.memory import MemoryStore
+
+
+def store_for(source: object, allow_on_error: Callable[[], bool]) -> Store:
+    scheme, _, rest = source.partition("://") if isinstance(source, str) else ("redis", "", "")
+    if source == "memory://":
+        return MemoryStore(chosen=True)
+    if scheme == "sqlite" and rest.startswith("/") and rest not in ("/", "/:memory:"):
+        from budget_otel.stores.sqlite import SqliteStore
+
+        return SqliteStore(rest[1:], allow_on_error)
+    if scheme in ("redis", "rediss", "unix", "valkey", "valkeys"):
+        from budget_otel.stores.redis import RedisStore
+
+        return RedisStore(
+            f"{scheme.replace('valkey', 'redis')}://{rest}" if isinstance(source, str) else source,
+            allow_on_error,
+        )
+    # The URL may have a password in it, so it is not repeated.
+    raise ValueError(
+        'store must be "memory://", "sqlite:///file.db", "redis://host:port/db" or a redis.Redis'
+    )

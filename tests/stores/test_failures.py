@@ -1,0 +1,268 @@
+import asyncio
+import json
+import socket
+import sqlite3
+import threading
+from contextlib import closing, contextmanager, suppress
+
+import pytest
+import redis
+from opentelemetry import baggage, context, trace
+
+from budget_otel import Budget, BudgetExceeded, joining, record_usage, settings, setup, traced_budget
+from budget_otel.run import alive
+from budget_otel.stores import StoreError, ledger, shared, sqlite
+from budget_otel.stores.shared import SharedStore
+from budget_otel.waiting import on_event_loop
+from examples.scripted_model import Reply
+from tests.support import ROOT, admitted, attempt, eventually, holds, tool
+from tests.support.clients import Chat, Messages
+
+daily = Budget("tenant", tool_calls=5, window="month")
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(shared, "PAUSE", 0.05)
+    monkeypatch.setattr(shared, "TICK", 0.05)
+    monkeypatch.setattr(sqlite, "TIMEOUT", 0.2)
+
+
+@pytest.fixture(params=["redis frozen", "redis stopped", "sqlite locked"])
+def outage(request, tmp_path):
+    """A context manager in which the store is out."""
+    kind, how = request.param.split()
+    server = request.getfixturevalue("redis_server") if kind == "redis" else None
+    request.getfixturevalue("seen")
+    setup(store=server.url if server else f"sqlite:///{tmp_path}/budgets.db")
+
+    @contextmanager
+    def locked():
+        with closing(sqlite3.connect(tmp_path / "budgets.db", timeout=5)) as db:
+            db.execute("BEGIN IMMEDIATE")
+            yield
+
+    return getattr(server, how) if server else locked
+
+
+def recovered():
+    def answers():
+        with suppress(StoreError):
+            return daily.balance("probe")
+
+    eventually(answers)
+
+
+def test_an_outage_refuses_calls_and_returns_no_allowance(outage, seen):
+    search = tool()
+    with daily.run(key="a"), Budget("q", tool_calls=4, repeats=2).run() as run:
+        admitted(search, 2)
+        with outage():
+            refusal = attempt(search, "during")
+            assert (refusal.limit, "cannot be reached" in str(refusal), run.used.tool_calls) == (
+                "store",
+                True,
+                2,
+            )
+        recovered()
+        assert attempt(search).limit == "repeats"
+        for n in range(5):
+            attempt(search, n)
+    # A frozen server runs the refused call's script when it thaws: doubt never frees allowance.
+    assert (len(search.calls) in (3, 4), run.used.tool_calls, daily.balance("a").used.tool_calls) == (
+        True,
+        4,
+        4,
+    )
+    assert seen.metric("budget_store_errors_total") >= 1
+
+
+def test_allow_lets_calls_through_under_local_limits_and_charges_them_later(outage):
+    setup(on_store_error="allow")
+    with daily.run(key="a"), Budget("q", tool_calls=3).run():
+        tool()()
+        with outage():
+            assert admitted(tool(), 5) == 2
+        recovered()
+    assert daily.balance("a").used.tool_calls == 3
+
+
+def test_a_shadow_budget_refuses_nothing_in_an_outage(outage):
+    with outage(), Budget("q", tool_calls=1, shadow=True).run():
+        assert admitted(tool(), 3) == 3
+
+
+def test_a_failure_after_the_call_costs_neither_the_result_nor_the_charge(outage, model):
+    api, failure = Chat(model), outage()
+
+    failed, finish, results = threading.Event(), threading.Event(), []
+    with Budget("q", tokens=5000).run() as run:
+        model.script = lambda body: failed.set() or (finish.wait(20) and Reply())
+        caller = threading.Thread(target=lambda: results.append(api.ask()))
+        caller.start()
+        failed.wait(20)
+        with failure:
+            finish.set()
+            caller.join()
+            assert (results[0].usage.total_tokens, run.used.tokens) == (30, 30)
+        recovered()
+    assert (run.used.tokens, run.used.model_calls, holds(run)) == (30, 1, [])
+
+
+def test_baggage_that_cannot_be_checked_does_not_free_the_call(outage):
+    setup(join_baggage=True)
+    token = context.attach(baggage.set_baggage("budget.run", "a" * 32))
+    with outage():
+        assert attempt(tool()).limit == "store"
+    recovered()
+    eventually(lambda: attempt(tool()) == "ok")
+    context.detach(token)
+
+
+def test_async_callers_never_call_the_store_on_the_loop(shared_store, model, monkeypatch):
+    setup(join_baggage=True)
+    on_loop, real = [], SharedStore._try
+    monkeypatch.setattr(SharedStore, "_try", lambda *args: on_loop.append(on_event_loop()) or real(*args))
+    fetch = traced_budget(name="fetch")(asyncio.sleep)
+
+    async def main():
+        token = context.attach(baggage.set_baggage("budget.run", "b" * 32))
+        trace.get_tracer("server").start_span("request").end()
+        async with Budget("q", tokens=5000, tool_calls=5).run() as run:
+            await fetch(0)
+            await Chat(model).ask_async()
+            await Messages(model, wrap=False).ask_async()
+            record_usage(input_tokens=5000)
+            with pytest.raises(BudgetExceeded, match="tokens"):
+                await fetch(0)
+        context.detach(token)
+        return run
+
+    assert asyncio.run(main()).used.tokens == 5060
+    assert set(on_loop) == {False}
+
+
+def test_a_cancellation_during_a_store_call_leaves_nothing_open(shared_store, seen, model):
+    api = Chat(model)
+
+    @Budget("tenant", tokens=10**6, window="month").run(key="a")
+    async def agent():
+        await api.ask_async()
+
+    async def main():
+        for steps in range(40):
+            task = asyncio.create_task(agent())
+            await asyncio.sleep(steps / 10_000)
+            task.cancel()
+            await asyncio.wait([task])
+
+    asyncio.run(main())
+    with Budget("tenant", window="month").run(key="a") as run:
+        assert (holds(run), seen.metric("budget_active_runs")) == ([], 1)
+
+
+def test_lost_scripts_are_loaded_again(redis_server, seen):
+    setup(store=redis_server.client)
+    with Budget("q", tool_calls=2).run():
+        tool()()
+        redis_server.client.script_flush()
+        assert admitted(tool(), 2) == 1
+    assert seen.metric("budget_store_errors_total") == 0
+
+
+def test_a_restart_from_an_old_snapshot_returns_no_allowance_and_the_run_can_be_joined(redis_server, seen):
+    setup(store=redis_server.url, join_baggage=True)
+    with Budget("q", tool_calls=4).run() as run:
+        tool()()
+        redis_server.client.delete(*redis_server.client.keys("budget_otel:[rp]*"))
+        redis_server.client.save()
+        admitted(tool(), 2)
+        with redis_server.stopped():
+            pass
+        eventually(lambda: redis_server.client.exists(f"budget_otel:run:{run.id}"))
+        del alive[run.id]  # So that it is joined as another process would join it.
+        assert joining.joined(run.id).resolve()
+        assert joining.joined(run.id).remaining.tool_calls == 1
+
+
+def test_a_retry_after_a_lost_reply_charges_once(redis_server, seen):
+    lose, listener = threading.Event(), socket.create_server(("127.0.0.1", 0))
+
+    def relay():
+        with suppress(OSError):
+            while True:
+                with (
+                    listener.accept()[0] as client,
+                    socket.create_connection(("127.0.0.1", redis_server.port)) as server,
+                ):
+                    threading.Thread(target=forward, args=(client, server), daemon=True).start()
+                    while (reply := server.recv(65536)) and not (lose.is_set() and b"tool_calls" in reply):
+                        client.sendall(reply)
+                    lose.clear()
+                    client.shutdown(socket.SHUT_RDWR)
+
+    def forward(client, server):
+        with suppress(OSError):
+            while request := client.recv(65536):
+                server.sendall(request)
+
+    threading.Thread(target=relay, daemon=True).start()
+    setup(store=f"redis://127.0.0.1:{listener.getsockname()[1]}")
+    with listener, Budget("q", tool_calls=1).run() as run:
+        settings.active.store.withdraw(run)  # One connection at a time is all that the relay serves.
+        lose.set()
+        assert (tool()(), lose.is_set(), run.used.tool_calls) == ("ok", False, 1)
+
+
+def test_an_admission_is_one_command_and_every_key_expires(redis_server, seen, monkeypatch):
+    monkeypatch.setattr(shared, "TICK", 60)
+    client = redis.Redis.from_url(redis_server.url, decode_responses=True)
+    setup(store=client)
+    with daily.run(key="secret"), Budget("a", repeats=9).run(), Budget("b", usd=1).run():
+        tool()()
+        client.config_resetstat()
+        tool("search", Budget("own", tool_calls=1))()
+        assert client.info("commandstats")["cmdstat_evalsha"]["calls"] == 1
+    assert all(client.pttl(key) > 3_600_000 and "secret" not in key for key in client.scan_iter())
+
+
+def test_a_newer_layout_is_refused_clearly(shared_store, request):
+    daily.run(key="a")(tool())()
+    if shared_store.startswith("redis"):
+        client = request.getfixturevalue("redis_server").client
+        client.hset(client.keys("*:window:*")[0], "layout", 2)
+    else:
+        with closing(sqlite3.connect(shared_store.removeprefix("sqlite:///"))) as db:
+            db.execute("PRAGMA user_version = 2")
+        with pytest.raises(StoreError, match="newer budget_otel"):
+            setup(store=shared_store.replace("///", "////"))
+    assert "newer budget_otel" in str(attempt(daily.run(key="a")(tool())))
+
+
+def test_what_layout_1_stored_still_opens(shared_store, request):
+    stored = json.loads((ROOT / "tests/stores/layout_1.json").read_text())
+    if shared_store.startswith("redis"):
+        for key, fields in stored["redis"].items():
+            request.getfixturevalue("redis_server").client.hset(key, mapping=fields)
+    else:
+        path = request.getfixturevalue("tmp_path") / "old.db"
+        with closing(sqlite3.connect(path)) as db:
+            db.executescript("".join(stored["sqlite"]))
+        setup(store=f"sqlite:///{path}")
+    run = joining.joined("1" * 32)
+    assert run.resolve()
+    assert (run.remaining.tool_calls, str(run._parent.remaining.usd)) == (3, "29999.75")
+    assert Budget("tenant", window="month").balance("acme").used.per_tool == {"search": 1}
+
+
+def test_sqlite_prunes_what_has_expired(seen, tmp_path, monkeypatch):
+    setup(store=f"sqlite:///{tmp_path}/budgets.db")
+    with daily.run(key="a"), Budget("q", repeats=1).run():
+        tool()()
+    later = ledger.now() + 33 * 86_400_000
+    monkeypatch.setattr(ledger, "now", lambda: later)
+    daily.balance("b")
+    with closing(sqlite3.connect(tmp_path / "budgets.db")) as db:
+        assert [
+            db.execute(f"SELECT * FROM {table}").fetchall() for table in ("accounts", "repeats", "runs")
+        ] == [[]] * 3
