@@ -25,6 +25,7 @@ from budget_otel.usage import Dollars
 
 if TYPE_CHECKING:
     from redis import Redis
+    from redis.asyncio import Redis as AsyncRedis
 
 
 class _Installed(BudgetSpanProcessor):
@@ -102,7 +103,7 @@ def setup(
     tracer_provider: trace.TracerProvider | None = None,
     exporter: SpanExporter | None = None,
     registry: CollectorRegistry | None = None,
-    store: "str | Redis | None" = None,
+    store: "str | Redis | AsyncRedis | None" = None,
     on_store_error: Literal["refuse", "allow"] | None = None,
     join_baggage: bool | None = None,
     prices: Mapping[str, Mapping[str, Dollars]] | None = None,

@@ -17,3 +17,9 @@ def test_an_agent_ends_with_an_answer_and_says_that_it_was_cut_short(name):
     assert "I could not check the rest.\n\nThis answer was cut short" in printed
     for limit in ("per_tool", "repeats", "tool_calls"):
         assert f"refused by {limit}" in printed
+
+
+def test_two_services_share_one_limit(shared_store):
+    printed = python("examples/two_services.py", *[shared_store] * shared_store.startswith("redis"))
+    assert (printed.count("has shipped"), printed.count("Refused")) == (6, 3)
+    assert "acme has $4.94 left today" in printed

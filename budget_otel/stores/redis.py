@@ -14,6 +14,7 @@ from budget_otel.stores.shared import LAYOUT, Rejected, SharedStore, Step
 
 with needs_extra("redis"):
     import redis
+    import redis.asyncio
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 
@@ -28,6 +29,9 @@ redis.call('HSET', KEYS[1], 'layout', ARGV[1], 'record', ARGV[2], 'written', now
 redis.call('PEXPIRE', KEYS[1], ARGV[3])"""
 _GET = "return {redis.call('TIME'), redis.call('HMGET', KEYS[1], 'layout', 'record', 'written')}"
 
+_WHERE = {"host", "port", "path", "db", "connection_pool", "protocol"}
+_WHERE |= {"username", "password", "credential_provider", "client_name"}
+
 _encode = json.JSONEncoder(separators=(",", ":"), default=dict).encode
 
 
@@ -36,23 +40,7 @@ class RedisStore(SharedStore):
 
     def __init__(self, source: object, allow_on_error: Callable[[], bool]) -> None:
         super().__init__(allow_on_error)
-        client = redis.Redis.from_url(source) if isinstance(source, str) else source
-        if not isinstance(client, redis.Redis):
-            raise TypeError(
-                f"store must be a URL or a redis.Redis, got {type(source)}. "
-                "Async applications give those too: the store is called from threads of its own."
-            )
-        # The application's client says where and how to connect. Its timeouts and retries would break ours.
-        pool = client.connection_pool
-        options: dict[str, Any] = {
-            "socket_timeout": TIMEOUT,
-            "socket_connect_timeout": TIMEOUT,
-            "retry": Retry(NoBackoff(), 1),
-        }
-        options = {**pool.connection_kwargs, **options, "decode_responses": False, "max_connections": 2**16}
-        self._redis: Any = redis.Redis(
-            connection_pool=redis.ConnectionPool(connection_class=pool.connection_class, **options)
-        )
+        self._redis: Any = redis.Redis(connection_pool=_pool_like(source))
         self._hashes = {script: hashlib.sha1(script.encode()).hexdigest() for script in (SCRIPT, _PUT, _GET)}
 
     def _run(self, script: str, keys: Sequence[str], *args: object) -> Any:
@@ -111,6 +99,30 @@ class RedisStore(SharedStore):
 
     def _disconnect(self) -> None:
         self._redis.connection_pool.disconnect(inuse_connections=False)
+
+
+def _pool_like(source: object) -> redis.ConnectionPool:
+    """The application's client says where to connect. Its own timeouts and retries would break ours."""
+    client = redis.Redis.from_url(source) if isinstance(source, str) else source
+    if not isinstance(client, redis.Redis | redis.asyncio.Redis):
+        raise TypeError(
+            f"store must be a URL or a redis-py client that is not a cluster's, got {type(source)}"
+        )
+    theirs = client.connection_pool
+    kind: Any = theirs.connection_class
+    if isinstance(client, redis.asyncio.Redis) and (kind := getattr(redis, kind.__name__, None)) is None:
+        raise TypeError("This async client has a connection class of its own: give the store a sync client")
+    where = {
+        name: v for name, v in theirs.connection_kwargs.items() if name in _WHERE or name.startswith("ssl_")
+    }
+    return redis.ConnectionPool(
+        kind,
+        max_connections=2**16,
+        socket_timeout=TIMEOUT,
+        socket_connect_timeout=TIMEOUT,
+        retry=Retry(NoBackoff(), 1),
+        **where,
+    )
 
 
 def _terms(account: Account) -> str:

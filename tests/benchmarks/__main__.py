@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-SECTIONS = {"untraced": "calls", "traced": "calls", "adapters": "adapters"}
+SECTIONS = {"untraced": "calls", "traced": "calls", "adapters": "adapters", "stores": "stores"}
 
 for section in sys.argv[1:] or SECTIONS:
     getattr(importlib.import_module(f"tests.benchmarks.{SECTIONS[section]}"), section)()

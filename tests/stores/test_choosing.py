@@ -47,7 +47,6 @@ def test_a_window_needs_a_chosen_store_and_a_key_needs_a_window():
         "sqlite:///:memory:",
         "sqlite:////no/such/folder.db",
         3,
-        redis.asyncio.Redis(),
     ],
 )
 def test_a_bad_store_is_an_error_that_hides_its_password(seen, bad):
@@ -70,3 +69,13 @@ def test_a_forked_child_gets_no_private_copy_of_a_window():
         os.wait()
     """
     assert "Choose one" in script(program)
+
+
+@pytest.mark.parametrize("kind", [redis.Redis, redis.asyncio.Redis])
+def test_the_applications_client_says_where_to_connect(redis_server, seen, kind):
+    redis_server.client.config_set("requirepass", "hunter2")
+    setup(
+        store=kind(host="127.0.0.1", port=redis_server.port, db=3, password="hunter2", decode_responses=True)
+    )
+    assert daily.run(key="a")(tool())() == "ok"
+    assert list(redis_server.client.info("keyspace")) == ["db3"]
