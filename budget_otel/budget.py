@@ -103,7 +103,7 @@ class Budget(Policy):
     def _account_key(self, key: Key | None) -> str:
         if self.window is None:
             raise ValueError(f'A key needs a window, as in Budget({self.name!r}, ..., window="day")')
-        return account_key(self.name, key)
+        return account_key(self.name, self._window, key)
 
     def _window_account(self, key: Key) -> tuple[Account, Store]:
         account, store = Account(self._account_key(key), self, 0), settings.store()

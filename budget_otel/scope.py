@@ -14,7 +14,7 @@ from budget_otel.activity import Activity
 from budget_otel.context import run_in, with_run
 from budget_otel.policy import Policy
 from budget_otel.run import CUT_SHORT, RUN, Run, elapsed
-from budget_otel.stores import Store
+from budget_otel.stores import UNRESOLVED, Store
 from budget_otel.stores.account import Account
 from budget_otel.stores.memory import MemoryStore
 from budget_otel.telemetry import metrics, spans
@@ -71,6 +71,10 @@ class Opening(Activity):
             parent = next(
                 (each for each in parent._outward() if not (each._remote or each._own.closed)), None
             )
+        if parent is not None and parent._own.key == UNRESOLVED:
+            # A run opened here would never learn its caller's limits, nor pass them on.
+            denials = gate.admit(parent, parent._accounts, {})
+            raise gate.error_for(gate.refuse(parent, denials, ("run", self.policy._label), None))
         store = parent._store if parent else settings.store()
         if self.window_key is not None:
             check_chosen(store, self.policy)

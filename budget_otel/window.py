@@ -42,7 +42,7 @@ def reopening(window: str | int, ends: int) -> datetime | None:
     return datetime.fromtimestamp(ends / 1000, UTC) if ends else None
 
 
-def account_key(budget: str, key: object) -> str:
+def account_key(budget: str, window: object, key: object) -> str:
     """A digest, so that no store holds a user's key, and no key can pass for another."""
     if key is None:
         raise ValueError(f"Budget {budget!r} has a window, so it needs a key, as in run(key=tenant_id)")
@@ -51,5 +51,5 @@ def account_key(budget: str, key: object) -> str:
     text = str(key)
     if not text.strip() or len(text) > MAX_KEY:
         raise ValueError(f"key must have 1 to {MAX_KEY} characters and not be blank, got {len(text)}")
-    digest = hashlib.sha256(f"{len(budget)}:{budget}{text}".encode("utf-8", "surrogatepass"))
+    digest = hashlib.sha256(f"{window}:{len(budget)}:{budget}{text}".encode("utf-8", "surrogatepass"))
     return f"window:{digest.hexdigest()[:32]}"

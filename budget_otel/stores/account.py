@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from budget_otel.policy import Policy
 from budget_otel.usage import Amounts
 
+_SELDOM_USED = ("excused", "holds", "leases", "gone", "lost")
+
 
 class Hold(NamedTuple):
     """The worst case of a request in flight. It replaces any earlier hold with its id."""
@@ -21,12 +23,26 @@ class Hold(NamedTuple):
 class Tally:
     """An account's counts. Times are in milliseconds since the epoch, on the store's clock."""
 
-    __slots__ = ("ends", "gone", "held", "holds", "leases", "repeats", "suspect", "used", "version")
+    __slots__ = (
+        "born",
+        "ends",
+        "excused",
+        "gone",
+        "held",
+        "holds",
+        "leases",
+        "lost",
+        "repeats",
+        "suspect",
+        "used",
+        "version",
+    )
 
     def __init__(self) -> None:
         self.used: defaultdict[str, int] = defaultdict(int)
-        #: The sum of the holds. A shadow account has none; there it takes back, as negative amounts,
-        #: the calls that would have been refused, so that used + held is what enforcement would count.
+        #: What a shadow budget was charged for calls that enforcement would have refused.
+        self.excused: dict[str, int] = {}
+        #: The sum of the holds.
         self.held: defaultdict[str, int] = defaultdict(int)
         self.holds: dict[str, Amounts] = {}
         #: When each hold's holder is presumed dead. Only a shared store has leases.
@@ -36,18 +52,20 @@ class Tally:
         self.repeats: dict[str, int] = {}
         #: When the window ends, or 0 if none has begun.
         self.ends = 0
-        #: How often a shared store has written it. A store that goes back has lost data.
-        self.version = 0
+        #: When a shared store first wrote it, and how often since. If either goes astray, data was lost.
+        self.born = self.version = 0
+        #: What has been put back from earlier tallies that the store lost, by their `born`.
+        self.lost: dict[str, Amounts] = {}
         #: Whether a limit may have been overrun by a charge that was not checked.
         self.suspect = False
 
     def dumps(self) -> str:
-        """The stored form. Repeats are many, and are stored apart."""
+        """The stored form, which leaves out what is empty. Repeats are many, and are stored apart."""
         counts = {
             name: {k: n for k, n in getattr(self, name).copy().items() if n} for name in ("used", "held")
         }
-        holds = {"holds": self.holds, "leases": self.leases, "gone": self.gone}
-        return json.dumps({"version": self.version, "ends": self.ends, **counts, **holds})
+        rest = {name: getattr(self, name) for name in ("born", "version", "ends", *_SELDOM_USED)}
+        return json.dumps({name: value for name, value in (counts | rest).items() if value or name == "used"})
 
     @classmethod
     def loads(cls, text: str) -> "Tally":
@@ -56,13 +74,16 @@ class Tally:
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Tally":
         tally = cls()
-        tally.version, tally.ends, tally.suspect = stored["version"], stored["ends"], True
+        tally.born, tally.version = stored.get("born", 0), stored.get("version", 0)
+        tally.ends, tally.suspect = stored.get("ends", 0), True
         tally.used.update(_whole(stored["used"]))
-        if stored["held"] or stored["gone"]:
+        if "held" in stored:
             tally.held.update(_whole(stored["held"]))
-            tally.leases = stored["leases"]
-            tally.holds = {each: _whole(amounts) for each, amounts in stored["holds"].items()}
-            tally.gone = {each: _whole(amounts) for each, amounts in stored["gone"].items()}
+        for name in stored.keys() & _SELDOM_USED:
+            flat = name in ("excused", "leases")
+            setattr(
+                tally, name, _whole(stored[name]) if flat else {k: _whole(v) for k, v in stored[name].items()}
+            )
         return tally
 
 

@@ -1,6 +1,6 @@
 -- One atomic step of the ledger; ledger.py is the same arithmetic, and one test suite holds both to it.
 -- KEYS: the accounts, then the caller's lane if the step must be applied only once.
--- ARGV[1]: [[action, number, lifetime, amounts, repeat, hold], [[version, limits, repeats, shadow, window], ...]]
+-- ARGV[1]: [[action, number, lifetime, amounts, repeat, hold], [[born, version, limits, repeats, shadow, window], ...]]
 -- ARGV[2]: what the caller last saw of each account, sent only after a reply of nil has asked for it.
 local LAYOUT = 1
 local request = cjson.decode(ARGV[1])
@@ -36,6 +36,23 @@ local function add(counts, more, sign, floor)
   end
 end
 
+-- What is empty is left out of a stored tally.
+local SELDOM_USED = {'held', 'excused', 'holds', 'leases', 'gone', 'lost'}
+
+local function whole(tally)
+  tally.born, tally.version, tally.ends = tally.born or 0, tally.version or 0, tally.ends or 0
+  for i = 1, #SELDOM_USED do tally[SELDOM_USED[i]] = tally[SELDOM_USED[i]] or {} end
+  return tally
+end
+
+local function encode(tally)
+  if not next(tally.holds) then tally.held = {} end
+  for i = 1, #SELDOM_USED do
+    if not next(tally[SELDOM_USED[i]]) then tally[SELDOM_USED[i]] = nil end
+  end
+  return cjson.encode(tally)
+end
+
 local function release(tally, id)
   local held = tally.holds[id]
   if held then add(tally.held, held, -1) end
@@ -50,11 +67,22 @@ local function take(tally, id, held, lease)
 end
 
 local function restore(account, seen, repeats)
-  local tally = account.tally
-  tally.version, account.changed = seen.version, true
-  if account.window and (seen.ends <= now or (tally.ends > now and tally.ends ~= seen.ends)) then return end
-  if tally.ends ~= seen.ends then tally.used, tally.ends = {}, seen.ends end
-  for counter, n in pairs(seen.used) do tally.used[counter] = exact(math.max(n + 0, (tally.used[counter] or 0) + 0)) end
+  local tally, born = account.tally, string.format('%.0f', seen.born)
+  tally.version, account.changed = math.max(tally.version, seen.version), true
+  if account.window then
+    if seen.ends <= now then return end
+    if tally.ends <= now then tally.used, tally.ends = {}, seen.ends end
+  end
+  local reborn = tally.born ~= seen.born
+  local had = reborn and (tally.lost[born] or {}) or tally.used
+  for counter, n in pairs(seen.used) do
+    local missing = n - (had[counter] or 0)
+    if missing > 0 then
+      add(tally.used, {[counter] = missing}, 1)
+      had[counter] = exact(n)
+    end
+  end
+  if reborn then tally.lost[born] = had end
   for id, held in pairs(seen.holds) do
     if not (tally.holds[id] or tally.gone[id]) then take(tally, id, held, seen.leases[id] or now) end
   end
@@ -68,7 +96,8 @@ local function advance(account)
   if account.window and tally.ends ~= 0 and tally.ends <= now then
     tally.gone = {}
     for id in pairs(tally.holds) do tally.gone[id] = {} end
-    tally.used, tally.held, tally.holds, tally.leases, tally.ends, account.changed = {}, {}, {}, {}, 0, true
+    tally.used, tally.held, tally.excused, tally.holds, tally.leases, tally.lost = {}, {}, {}, {}, {}, {}
+    tally.ends, account.changed = 0, true
   end
   for id, lease in pairs(tally.leases) do
     if lease <= now then
@@ -89,7 +118,8 @@ local function check(account)
   for i = 1, #limits, 2 do
     local counter = limits[i]
     local used = (tally.used[counter] or 0) + 0
-    if used + (tally.held[counter] or 0) + (wanted[counter] or 0) > limits[i + 1] then return counter, used end
+    local taken = used + (tally.held[counter] or 0) - (account.shadow and tally.excused[counter] or 0)
+    if taken + (wanted[counter] or 0) > limits[i + 1] then return counter, used end
   end
   if digest and account.repeats and account.seen >= account.repeats then return 'repeats', account.seen end
 end
@@ -107,7 +137,7 @@ local function charge(account)
   if account.window and tally.ends == 0 then tally.ends = end_of(account.window) end
   add(tally.used, amounts, 1, 0)
   if account.denied then
-    add(tally.held, amounts, -1)
+    add(tally.excused, amounts, 1)
   elseif digest and account.repeats then
     account.seen = redis.call('HINCRBY', account.key, digest, 1)
   end
@@ -121,11 +151,11 @@ local accounts = {}
 for i, terms in ipairs(request[2]) do
   local stored = redis.call('HMGET', KEYS[i], 'layout', 'tally', digest or '')
   if stored[1] and tonumber(stored[1]) > LAYOUT then return redis.error_reply('NEWER_LAYOUT') end
-  local tally = stored[2] and cjson.decode(stored[2])
-    or {version = 0, ends = 0, used = {}, held = {}, holds = {}, leases = {}, gone = {}}
-  if tally.version < terms[1] and not known then return nil end
+  local tally = whole(stored[2] and cjson.decode(stored[2]) or {used = {}})
+  local behind = terms[1] > 0 and (tally.born ~= terms[1] or tally.version < terms[2])
+  if behind and not known then return nil end
   accounts[i] = {key = KEYS[i], text = stored[2], tally = tally, seen = tonumber(stored[3]) or 0,
-    behind = tally.version < terms[1], limits = terms[2], repeats = terms[3], shadow = terms[4], window = terms[5]}
+    behind = behind, limits = terms[3], repeats = terms[4], shadow = terms[5], window = terms[6]}
 end
 
 local lane = KEYS[#accounts + 1]
@@ -133,7 +163,7 @@ if lane and (tonumber(redis.call('GET', lane)) or 0) >= number then action, lane
 
 for i, account in ipairs(accounts) do
   if account.behind then
-    restore(account, known[i][1], known[i][2])
+    restore(account, whole(known[i][1]), known[i][2])
     account.seen = math.max(account.seen, digest and known[i][2][digest] or 0)
   end
   advance(account)
@@ -154,14 +184,15 @@ for i, account in ipairs(accounts) do
     charge(account)
   elseif action == 'reset' then
     redis.call('UNLINK', account.key)
-    tally.used, account.changed = {}, true
-    if account.shadow then tally.held = {} end
+    tally.used, tally.excused, account.changed = {}, {}, true
   elseif action == 'renew' then
     account.changed = true
     if hold and tally.holds[hold[1]] then tally.leases[hold[1]] = now + hold[4] end
   end
-  if account.changed then tally.version = tally.version + 1 end
-  local text = not account.changed and account.text or cjson.encode(tally)
+  if account.changed then
+    tally.born, tally.version = tally.born > 0 and tally.born or now, tally.version + 1
+  end
+  local text = not account.changed and account.text or encode(tally)
   if account.changed then
     redis.call('HSET', account.key, 'layout', LAYOUT, 'tally', text)
     redis.call('PEXPIRE', account.key, math.max(0, tally.ends - now) + lifetime)

@@ -29,7 +29,7 @@ def admit(
         for counter in amounts:
             used[counter] += amounts[counter]
         if denials and any(denial.account is account for denial in denials):
-            _add(tally.held, amounts, -1)
+            _add(tally.excused, amounts, 1)
         elif repeat is not None and account.repeats is not None:
             tally.repeats[repeat] = tally.repeats.get(repeat, 0) + 1
         if hold is not None and not account.shadow:
@@ -60,8 +60,7 @@ def reset(account: Account) -> None:
     tally = account.tally
     tally.used.clear()
     tally.repeats.clear()
-    if account.shadow:
-        tally.held.clear()
+    tally.excused.clear()
 
 
 def advance(account: Account, time: int) -> None:
@@ -72,7 +71,7 @@ def advance(account: Account, time: int) -> None:
         if 0 < tally.ends <= time:
             tally.gone = {hold_id: {} for hold_id in tally.holds}
             tally.used, tally.held = defaultdict(int), defaultdict(int)
-            tally.holds, tally.leases, tally.ends = {}, {}, 0
+            tally.excused, tally.holds, tally.leases, tally.lost, tally.ends = {}, {}, {}, {}, 0
     for hold_id in [hold_id for hold_id, lease in tally.leases.items() if lease <= time]:
         tally.gone[hold_id] = tally.holds[hold_id]
         _add(tally.used, tally.holds[hold_id], 1)
@@ -80,15 +79,26 @@ def advance(account: Account, time: int) -> None:
 
 
 def restore(account: Account, seen: Tally, time: int) -> None:
-    """The store has lost data. Raise its tally to what it once confirmed."""
+    """Put back what the store once confirmed, if it has lost that."""
     tally = account.tally
-    tally.version, tally.suspect = seen.version, True
-    if account.window is not None and (seen.ends <= time or time < tally.ends != seen.ends):
+    reborn = tally.born != seen.born
+    if not seen.born or not (reborn or tally.version < seen.version):
         return
-    if tally.ends != seen.ends:
-        tally.used, tally.ends = defaultdict(int), seen.ends
-    for mine, theirs in ((tally.used, seen.used), (tally.repeats, seen.repeats)):
-        mine.update({name: max(n, mine.get(name, 0)) for name, n in theirs.copy().items()})
+    tally.version, tally.suspect = max(tally.version, seen.version), True
+    if account.window is not None:
+        if seen.ends <= time:
+            return
+        if tally.ends <= time:
+            tally.used, tally.ends = defaultdict(int), seen.ends
+    # A new tally has only what was charged since the loss. An old copy of the same one has part of `seen`.
+    had = tally.lost.get(str(seen.born), {}) if reborn else tally.used
+    missing = {name: n - had.get(name, 0) for name, n in seen.used.copy().items() if n > had.get(name, 0)}
+    _add(tally.used, missing, 1)
+    if reborn:
+        tally.lost[str(seen.born)] = {**had, **{name: seen.used[name] for name in missing}}
+    tally.repeats.update(
+        {each: max(n, tally.repeats.get(each, 0)) for each, n in seen.repeats.copy().items()}
+    )
     for hold_id, amounts in seen.holds.items():
         if hold_id not in tally.holds and hold_id not in tally.gone:
             _replace(tally, Hold(hold_id, amounts, {}))
@@ -105,6 +115,9 @@ def _check(account: Account, amounts: Amounts, repeat: str | None, hold: Hold | 
         amounts = dict(amounts)
         _add(amounts, hold.least if account.shadow else hold.amounts, 1)
         _add(amounts, tally.holds.get(hold.id, {}), -1)
+    if account.shadow and tally.excused:
+        amounts = dict(amounts)
+        _add(amounts, tally.excused, -1)
     for counter in limits if tally.suspect else amounts:
         if counter in limits:
             used = tally.used[counter]

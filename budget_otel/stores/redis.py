@@ -27,6 +27,7 @@ _PUT = """local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 redis.call('HSET', KEYS[1], 'layout', ARGV[1], 'record', ARGV[2], 'written', now)
 redis.call('PEXPIRE', KEYS[1], ARGV[3])"""
+_MARK = "return redis.call('SET', KEYS[1], 1, 'PX', ARGV[1], 'GET')"
 _GET = "return {redis.call('TIME'), redis.call('HMGET', KEYS[1], 'layout', 'record', 'written')}"
 
 _WHERE = {"host", "port", "path", "db", "connection_pool", "protocol"}
@@ -40,15 +41,26 @@ class RedisStore(SharedStore):
 
     def __init__(self, source: object, allow_on_error: Callable[[], bool]) -> None:
         super().__init__(allow_on_error)
-        self._redis: Any = redis.Redis(connection_pool=_pool_like(source))
+        self._pool = _pool_like(source)
         self._hashes = {script: hashlib.sha1(script.encode()).hexdigest() for script in (SCRIPT, _PUT, _GET)}
+
+    def _command(self, *parts: object) -> Any:
+        # Taking a connection from the pool for each command would add a fifth to its cost.
+        try:
+            client = self._idle.pop()
+        except IndexError:
+            client = redis.Redis(connection_pool=self._pool, single_connection_client=True)
+        try:
+            return client.execute_command(*parts)
+        finally:
+            self._idle.append(client)
 
     def _run(self, script: str, keys: Sequence[str], *args: object) -> Any:
         try:
             try:
-                return self._redis.execute_command("EVALSHA", self._hashes[script], len(keys), *keys, *args)
+                return self._command("EVALSHA", self._hashes[script], len(keys), *keys, *args)
             except redis.exceptions.NoScriptError:
-                return self._redis.execute_command("EVAL", script, len(keys), *keys, *args)
+                return self._command("EVAL", script, len(keys), *keys, *args)
         except redis.ResponseError as error:
             if "NEWER_LAYOUT" in str(error):
                 raise shared.newer_layout() from None
@@ -65,7 +77,12 @@ class RedisStore(SharedStore):
         request: list[object] = [step.action, number, shared.lifetime(), step.amounts, step.repeat or False]
         request.append([*hold, shared.lease()] if hold else False)
         # One argument costs the client less than many, and a budget's part of it is encoded once.
-        terms = ",".join([f"[{account.confirmed.version},{_terms(account)}]" for account in accounts])
+        terms = ",".join(
+            [
+                f"[{account.confirmed.born},{account.confirmed.version},{_terms(account)}]"
+                for account in accounts
+            ]
+        )
         argument = f"[{_encode(request)},[{terms}]]"
         reply = self._run(SCRIPT, keys, argument)
         if reply is None:  # The server has less than it once confirmed.
@@ -92,13 +109,15 @@ class RedisStore(SharedStore):
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
+        self._idle: list[Any] = []
         self._marker = f"{PREFIX}process:{os.urandom(12).hex()}"
 
     def _was_wiped(self) -> bool:
-        return self._redis.set(self._marker, 1, px=shared.lifetime(), get=True) is None
+        return self._command("EVAL", _MARK, 1, self._marker, shared.lifetime()) is None
 
     def _disconnect(self) -> None:
-        self._redis.connection_pool.disconnect(inuse_connections=False)
+        self._idle.clear()
+        self._pool.disconnect()
 
 
 def _pool_like(source: object) -> redis.ConnectionPool:

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,6 +33,7 @@ TICK = 1.0
 #: After a failure, the store is left alone for this long, so that callers do not queue behind it.
 PAUSE = 0.5
 MAX_UNSENT = 100_000
+MAX_WINDOWS = 10_000
 
 _log = logging.getLogger("budget_otel")
 _all: weakref.WeakSet["SharedStore"] = weakref.WeakSet()
@@ -98,6 +99,8 @@ class SharedStore:
         self._unsent: deque[Step] = deque()
         self._runs: dict[str, _Kept[weakref.ref[Published]]] = {}
         self._holds: dict[str, _Kept[Sequence[Account]]] = {}
+        #: The last tally of recent windows, for use in an outage, and whether the store confirmed it.
+        self._windows: OrderedDict[str, tuple[Tally, bool]] = OrderedDict()
         self._paused_until = 0.0
         self._wake = threading.Event()
         self._keeper: threading.Thread | None = None
@@ -121,10 +124,34 @@ class SharedStore:
 
     def adopt(self, account: Account, tally: Tally, repeats: Mapping[str, int]) -> None:
         with self._lock:
-            if tally.version >= account.confirmed.version:  # Replies reach threads in any order.
+            known = account.confirmed
+            if (
+                tally.version >= known.version or tally.born > known.born
+            ):  # Replies reach threads in any order.
                 tally.repeats = account.tally.repeats
                 account.tally = account.confirmed = tally
-            account.tally.repeats.update(repeats)
+                if account.window is not None:
+                    self._remember(account)
+            if repeats:
+                account.tally.repeats.update(repeats)
+
+    def _remember(self, account: Account) -> None:
+        self._windows[account.key] = account.tally, account.tally is account.confirmed
+        self._windows.move_to_end(account.key)
+        if len(self._windows) > MAX_WINDOWS:
+            self._windows.popitem(last=False)
+
+    def _detached(self, accounts: Sequence[Account]) -> Sequence[Account]:
+        """Give the accounts tallies to count on while the store is away, apart from what it has confirmed."""
+        for account in accounts:
+            own = account.tally, account.tally is account.confirmed
+            tally, confirmed = self._windows.get(account.key, own)
+            account.tally = Tally.loads(tally.dumps()) if confirmed else tally
+            account.tally.repeats = tally.repeats
+            ledger.advance(account, ledger.now())
+            if account.window is not None:
+                self._remember(account)
+        return accounts
 
     def admit(
         self, accounts: Sequence[Account], amounts: Amounts, repeat: str | None, hold: Hold | None
@@ -150,7 +177,7 @@ class SharedStore:
             denials = [Denial(strict[-1], "store", 0, 0, str(error))]
         else:
             with self._lock:
-                denials = ledger.admit(_detached(step.accounts), step.amounts, step.repeat, step.hold)
+                denials = ledger.admit(self._detached(step.accounts), step.amounts, step.repeat, step.hold)
             if not denials or denials[0].account.shadow:
                 self._send_later(step._replace(action="settle", hold=None), error)
                 return denials
@@ -167,7 +194,7 @@ class SharedStore:
             self._try(self._apply, step := Step("settle", accounts, amounts, None, hold, self._serial()))
         except StoreError as error:
             with self._lock:
-                ledger.settle(_detached(accounts), amounts, hold)
+                ledger.settle(self._detached(accounts), amounts, hold)
             self._send_later(step or Step("settle", accounts, amounts, None, hold, self._serial()), error)
 
     def read(self, accounts: Sequence[Account], *, strict: bool = False) -> None:
@@ -252,15 +279,17 @@ class SharedStore:
                 raise StoreError("it cannot be reached")
             return
         give_up = monotonic() + seconds
-        if not self._catch_up_lock.acquire(timeout=seconds):
-            raise _counted(StoreError("it is catching up after a failure"))
+        while not self._catch_up_lock.acquire(timeout=0.05):
+            if self._paused_until or (self._unsent and monotonic() > give_up):
+                raise _counted(StoreError("it cannot be reached"))
+        due = len(self._deferred)
         lane.catching_up = True
         try:
             # An entry leaves its queue only when it is done, so that other threads wait for it.
-            while self._unsent or self._deferred:
-                if monotonic() > give_up:
+            while self._unsent or due:
+                if self._unsent and monotonic() > give_up:
                     raise _counted(StoreError("it is catching up after a failure"))
-                if self._unsent and not (self._deferred and monotonic() < self._paused_until):
+                if self._unsent and not (due and monotonic() < self._paused_until):
                     with suppress(Rejected):
                         self._try(self._apply, self._unsent[0])
                     self._unsent.popleft()
@@ -269,6 +298,7 @@ class SharedStore:
                         self._deferred[0]()
                     finally:
                         self._deferred.popleft()
+                        due -= 1
         finally:
             lane.catching_up = False
             self._catch_up_lock.release()
@@ -289,7 +319,7 @@ class SharedStore:
         attach(Context())  # Not the run that happened to start this thread.
         checked = monotonic()
         while True:
-            woken = self._wake.wait(TICK)
+            woken = self._wake.wait(min(TICK, PAUSE) if self._paused_until else TICK)
             self._wake.clear()
             with self._lock:
                 if not (woken or self._runs or self._holds or self._unsent or self._deferred):
@@ -297,7 +327,7 @@ class SharedStore:
                     return
             try:
                 self._catch_up()
-                if monotonic() - checked >= TICK:
+                if monotonic() - checked >= min(TICK, PAUSE):
                     checked = monotonic()
                     self._renew()
             except StoreError:
@@ -329,16 +359,6 @@ class SharedStore:
 def _counted(error: StoreError) -> StoreError:
     metrics.add(metrics.active.families.store_errors)
     return error
-
-
-def _detached(accounts: Sequence[Account]) -> Sequence[Account]:
-    """Give the accounts tallies to count on while the store is away, apart from what it has confirmed."""
-    for account in accounts:
-        if account.tally is account.confirmed:
-            account.tally = Tally.loads(account.tally.dumps())
-            account.tally.repeats = account.confirmed.repeats
-        ledger.advance(account, ledger.now())
-    return accounts
 
 
 def _after_fork() -> None:

@@ -126,14 +126,13 @@ class SqliteStore(SharedStore):
         if repeat is not None and draft.repeats is not None:
             query = "SELECT digest, seen FROM repeats WHERE key = ? AND digest = ?"
             tally.repeats.update(db.execute(query, (draft.key, repeat)))
-        if tally.version < draft.confirmed.version:
-            ledger.restore(draft, draft.confirmed, now)
+        ledger.restore(draft, draft.confirmed, now)
         ledger.advance(draft, now)
         return stored
 
     def _save(self, db: sqlite3.Connection, draft: Account, now: int) -> None:
         tally = draft.tally
-        tally.version += 1
+        tally.born, tally.version = tally.born or now, tally.version + 1
         db.execute(
             "INSERT INTO accounts VALUES (?, ?, ?)"
             " ON CONFLICT (key) DO UPDATE SET tally = excluded.tally, expires = excluded.expires",

@@ -235,3 +235,15 @@ def test_a_service_joins_only_when_told_to(store):
         results = tool()(), setup(join_baggage=True) and attempt(tool())
         context.detach(token)
     assert (results[0], isinstance(results[1], BudgetExceeded)) == ("ok", True)
+
+
+def test_a_window_that_goes_from_shadow_to_enforcing_counts_all_that_was_spent(store):
+    spend(Budget("tenant", tool_calls=1, window="day", shadow=True), "a", 5)
+    assert spend(Budget("tenant", tool_calls=6, window="day"), "a", 9) == 1
+    daily.reset("a")
+    assert spend(daily, "a", 9) == 3
+
+
+def test_one_name_with_two_windows_is_two_accounts(store):
+    brief = Budget("tenant", tool_calls=2, window=timedelta(milliseconds=1))
+    assert sum(daily.run(key="a")(spend)(brief, "a", 1) for _ in range(30)) == 3

@@ -3,6 +3,7 @@ import json
 import socket
 import sqlite3
 import threading
+import time
 from contextlib import closing, contextmanager, suppress
 
 import pytest
@@ -85,6 +86,8 @@ def test_allow_lets_calls_through_under_local_limits_and_charges_them_later(outa
             assert admitted(tool(), 5) == 2
         recovered()
     assert daily.balance("a").used.tool_calls == 3
+    with outage():
+        assert [daily.run(key="a")(admitted)(tool(), 5) for _ in range(2)] == [2, 0]
 
 
 def test_a_shadow_budget_refuses_nothing_in_an_outage(outage):
@@ -113,7 +116,7 @@ def test_baggage_that_cannot_be_checked_does_not_free_the_call(outage):
     setup(join_baggage=True)
     token = context.attach(baggage.set_baggage("budget.run", "a" * 32))
     with outage():
-        assert attempt(tool()).limit == "store"
+        assert attempt(tool()).limit == attempt(Budget("service").run()(tool())).limit == "store"
     recovered()
     eventually(lambda: attempt(tool()) == "ok")
     context.detach(token)
@@ -266,3 +269,39 @@ def test_sqlite_prunes_what_has_expired(seen, tmp_path, monkeypatch):
         assert [
             db.execute(f"SELECT * FROM {table}").fetchall() for table in ("accounts", "repeats", "runs")
         ] == [[]] * 3
+
+
+def test_what_a_wiped_store_lost_is_added_once_to_what_was_spent_since(shared_store, request, monkeypatch):
+    monkeypatch.setattr(shared, "TICK", 60)
+    monkeypatch.setattr(shared, "PAUSE", 60)
+    tenant, search = Budget("tenant", tool_calls=10, window="month"), tool()
+
+    @tenant.run(key="a")
+    def open_run():
+        while True:
+            yield admitted(search, 2)
+
+    first, second = open_run(), open_run()
+    assert next(first) + next(second) == 4
+    if shared_store.startswith("redis"):
+        request.getfixturevalue("redis_server").client.flushall()
+    else:
+        with closing(sqlite3.connect(shared_store.removeprefix("sqlite:///"))) as db, db:
+            db.execute("DELETE FROM accounts")
+    time.sleep(0.002)
+    assert tenant.run(key="a")(admitted)(search, 3) == 3
+    assert (next(first), next(second), tenant.balance("a").used.tool_calls) == (2, 1, 10)
+    first.close(), second.close()
+
+
+def test_a_burst_of_deferred_charges_is_no_failure(shared_store, monkeypatch):
+    real = SharedStore._try
+    monkeypatch.setattr(SharedStore, "_try", lambda *args: time.sleep(0.012) or real(*args))
+
+    @Budget("q", tokens=1000).run()
+    async def main():
+        for _ in range(100):
+            record_usage(input_tokens=1)
+        return await traced_budget(name="fetch")(asyncio.sleep)(0, "ran")
+
+    assert asyncio.run(main()) == "ran"
