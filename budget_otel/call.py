@@ -1,43 +1,24 @@
 """One wrapped call: its admission, its span and its metrics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
-from opentelemetry.context import Context, set_value
+from opentelemetry.context import Context, create_key, set_value
 from opentelemetry.trace import Span, Tracer, set_span_in_context
 
 from budget_otel import gate, settings, telemetry
 from budget_otel.activity import Activity, Args, Kwargs
 from budget_otel.context import run_in
-from budget_otel.policy import Policy
-from budget_otel.refusal import BudgetExceeded, Refusal
-from budget_otel.repeats import Fingerprinter
+from budget_otel.refusal import BudgetExceeded, Refusal, error_for
 from budget_otel.run import RUN, Run
 from budget_otel.scope import close, unscoped
 from budget_otel.stores.account import Account, Denial
 from budget_otel.telemetry import metrics, spans
-from budget_otel.usage import TOOL, plain
+from budget_otel.tool import Tool
 
-
-class Tool:
-    """What all the calls of one wrapped function have in common."""
-
-    def __init__(
-        self,
-        name: str,
-        policies: Sequence[Policy] = (),
-        price: int = 0,
-        function: Callable[..., Any] | None = None,
-    ) -> None:
-        self.name = name
-        self.key = "tool", name
-        self.policies = policies
-        self.amounts = {"tool_calls": 1, **({"usd": price} if price else {}), TOOL + name: 1}
-        self.cost = plain("usd", price)
-        self.counts_repeats = any(policy.repeats is not None for policy in policies)
-        self.fingerprint = Fingerprinter(name, function)
-        self.span_name = f"execute_tool {name}"
+#: The context key of the tool call that a framework is making.
+HOST = create_key("budget_otel.host")
 
 
 class Call(Activity):
@@ -59,8 +40,16 @@ class Call(Activity):
         raise NotImplementedError
 
     @property
-    def error_kind(self) -> type[BudgetExceeded]:
-        return BudgetExceeded
+    def mixins(self) -> tuple[type[Exception] | None, ...]:
+        """What a refusal must also be, for an SDK or a framework to let it through untouched."""
+        return ()
+
+    def _error(self, refusal: Refusal) -> BudgetExceeded:
+        host: Any = self.context.get(HOST)
+        error = error_for(refusal, *self.mixins, host and host.mixin)
+        if host is not None:
+            host.raised = error
+        return error
 
     def _find_run(self, tool: Tool) -> Run:
         """The run of a call whose context has no `Run` in it: one that is joined, or one of its own."""
@@ -80,7 +69,7 @@ class Call(Activity):
     def _refuse(self, denials: Sequence[Denial]) -> BudgetExceeded:
         # The event waits for the end: a span gets one, and the deadline may yet replace a shadow refusal.
         self.refusal = gate.refuse(self.run, denials, self.key, self.span)
-        return gate.error_for(self.refusal, self.error_kind)
+        return self._error(self.refusal)
 
     def deadline(self) -> float | None:
         account = gate.first_deadline(self.accounts)
@@ -90,7 +79,7 @@ class Call(Activity):
         account = gate.first_deadline(self.accounts)
         assert account is not None
         if self.refusal is not None and not self.refusal.shadow:  # Two timers saw one deadline.
-            return gate.error_for(self.refusal, self.error_kind)
+            return self._error(self.refusal)
         return self._refuse([gate.overtime(account)])
 
     def _close(self, error: BaseException | None) -> None:
@@ -121,28 +110,43 @@ class ToolCall(Call):
         return self.tool.key
 
     @property
-    def error_kind(self) -> type[BudgetExceeded]:
-        return settings.tool_error
+    def mixins(self) -> tuple[type[Exception] | None, ...]:
+        return (settings.tool_mixin,)
 
     def start(self) -> None:
-        tool = self.tool
-        run: Run = self.context.get(RUN) or self._find_run(tool)  # type: ignore[assignment]
+        tool, context = self.tool, self.context
+        host: Any = context.get(HOST)
+        if host is not None and host.take(tool, self.args, self.kwargs):
+            self.run, self.accounts = host.run, [each for each in host.accounts if each not in host.timed]
+            return
+        run: Run = context.get(RUN) or self._find_run(tool)  # type: ignore[assignment]
         self.run = run
-        self.accounts = accounts = run._accounts_with(tool.policies) if tool.policies else run._accounts
-        repeat = (
-            tool.fingerprint(self.args, self.kwargs) if run._counts_repeats or tool.counts_repeats else None
-        )
+        self.accounts = accounts = self._accounts_in(run) if tool.policies else run._accounts
+        counts_repeats = run._counts_repeats or tool.counts_repeats
+        repeat = tool.fingerprint(self.args, self.kwargs) if counts_repeats else None
         denials = gate.admit(run, accounts, tool.amounts, repeat)
         admitted = not denials or denials[0].account.shadow
+        self.started = monotonic()
         if run._tracer is not None:
             try:
                 self._trace(run._tracer, run, admitted)
             except Exception as error:
                 telemetry.failed(error)
+        self._count(admitted)
+        if denials:
+            refused = self._refuse(denials)
+            if not admitted:
+                raise refused
+
+    def _accounts_in(self, run: Run) -> Sequence[Account]:
+        return run._accounts_with(self.tool.policies)
+
+    def _count(self, admitted: bool) -> None:
         try:
-            meter = run._meter.calls.get(tool.key) or run._meter.call(tool.key)
+            tool, meters = self.tool, self.run._meter
+            meter = meters.calls.get(tool.key) or meters.call(tool.key)
             if admitted:
-                self.meter, self.started = meter, monotonic()
+                self.meter = meter
                 meter.charged.inc()
                 if tool.cost:
                     meter.cost.inc(tool.cost)
@@ -150,10 +154,9 @@ class ToolCall(Call):
                 meter.refused.inc()
         except Exception as error:
             telemetry.failed(error)
-        if denials:
-            refused = self._refuse(denials)
-            if not admitted:
-                raise refused
+
+    def _their_span(self) -> Span | None:
+        return spans.opened_for(self.tool.name, self.context)
 
     def _trace(self, tracer: Tracer, run: Run, admitted: bool) -> None:
         tool, context, own, limited = self.tool, self.context, run._own, run._limited
@@ -172,7 +175,7 @@ class ToolCall(Call):
         if tool.cost and admitted:
             attributes["budget.cost.usd"] = tool.cost
         may_be_open = context is not run._context or spans.last_tool_span.get()
-        if may_be_open and (theirs := spans.opened_for(tool.name, context)):
+        if may_be_open and (theirs := self._their_span()):
             self.span, self.own_span = theirs, False
             spans.annotate(theirs, attributes)
             return
@@ -180,7 +183,7 @@ class ToolCall(Call):
         self.context = set_span_in_context(span, context)
 
     async def finish_async(self, error: BaseException | None, result: object = None) -> None:
-        if self.meter is not None and self.refusal is None:
+        if self.refusal is None and hasattr(self, "started"):
             now = monotonic()  # A shadow deadline cancels nothing, but reports that it would have.
             if late := [
                 a for a in self.accounts if a.shadow and a.deadline is not None and now >= a.deadline

@@ -51,6 +51,11 @@ def with_run(run: Run, ctx: Context) -> Context:
     return baggage.set_baggage(MEMBER, run.id, context.set_value(RUN, run, ctx))
 
 
+def without_run_id(ctx: Context) -> Context:
+    """The id lets its bearer spend the run, so it must not reach a provider."""
+    return baggage.remove_baggage(MEMBER, ctx)
+
+
 def inbound_id(ctx: Context) -> str | None:
     """The run id in baggage, if it is well formed."""
     value = baggage.get_baggage(MEMBER, ctx)

@@ -6,9 +6,10 @@ from typing import Any, Literal, TypeVar, overload
 
 from budget_otel import names
 from budget_otel.budget import Budget
-from budget_otel.call import Tool, ToolCall
+from budget_otel.call import ToolCall
 from budget_otel.models.reported import WrappedModelCall
 from budget_otel.scope import RunScope
+from budget_otel.tool import Tool
 from budget_otel.usage import Dollars, money
 from budget_otel.wrapping import check_wrappable, wrap
 

@@ -10,14 +10,14 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span
 from opentelemetry.trace import StatusCode, get_current_span
 
-from budget_otel import gate, names
-from budget_otel.call import Tool
+from budget_otel import gate
 from budget_otel.joining import Joined
 from budget_otel.models import attributes as read
 from budget_otel.models.request import ENCLOSING, Request, join, latest
 from budget_otel.models.spend import Spend
 from budget_otel.run import Run
 from budget_otel.telemetry import guarded, spans
+from budget_otel.tool import Tool, tool_named
 
 _MAX_RESPONSES = 1_000
 
@@ -115,8 +115,10 @@ class Watch:
             if "budget.outcome" in parent.attributes:
                 return
         if tool := spans.tool_name(self.attributes):
-            names.know(tool)
-            self.run._store.soon(lambda: _charge_tool(self.run, Tool(tool)))
+            run = self.run
+            run._store.soon(
+                lambda: _charge_tool(run, tool_named(tool, (each.policy for each in run._accounts)))
+            )
 
 
 def enclosing_request(context: Context) -> Request | None:

@@ -5,7 +5,7 @@ from time import monotonic
 
 from opentelemetry.trace import Span
 
-from budget_otel.refusal import BudgetExceeded, Refusal, unavailable, wording
+from budget_otel.refusal import Refusal, unavailable, wording
 from budget_otel.run import CUT_SHORT, MAX_REFUSALS, TOOLS_OFF, Run, elapsed
 from budget_otel.stores.account import Account, Denial, Hold
 from budget_otel.telemetry import metrics, spans
@@ -126,16 +126,6 @@ def _turn_tools_off(run: Run, account: Account) -> None:
 def _tell_owners(run: Run, accounts: Sequence[Account], counter: str) -> None:
     if accounts and run._store.blocking:
         settle(run, accounts, {counter: 1})
-
-
-def error_for(refusal: Refusal, kind: type[BudgetExceeded] = BudgetExceeded) -> BudgetExceeded:
-    return kind(
-        refusal.message,
-        budget=refusal.budget,
-        limit=refusal.limit,
-        allowed=refusal.allowed,
-        used=refusal.used,
-    )
 
 
 def _stops_all_tools(denial: Denial, name: str) -> bool:

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Iterable
 
 MAX_NAME = 256
+#: Stands in for the names past a bound.
+OVERFLOW = "__other__"
 _MAX_KNOWN = 10_000
 
 #: The attribute under which a wrapped function carries its `Tool`.

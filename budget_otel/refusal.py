@@ -1,5 +1,6 @@
 """A refusal: the record, the exception, and the words that the model reads."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,9 @@ class BudgetExceeded(RuntimeError):
         self.allowed = allowed
         self.used = used
 
+    def __str__(self) -> str:
+        return str(self.args[0])
+
     def __reduce__(self) -> tuple[Any, ...]:
         # An SDK's subclass travels as the plain class, so that the receiver needs no SDK.
         return _rebuilt, (str(self), self.budget, self.limit, self.allowed, self.used)
@@ -37,6 +41,35 @@ class BudgetExceeded(RuntimeError):
 
 def _rebuilt(message: str, budget: str, limit: str, allowed: Number, used: Number) -> BudgetExceeded:
     return BudgetExceeded(message, budget=budget, limit=limit, allowed=allowed, used=used)
+
+
+def error_for(refusal: Refusal, *mixins: type[Exception] | None) -> BudgetExceeded:
+    """The exception for a refusal. It is also an instance of each of `mixins`."""
+    given: Any = mixins
+    kind = _combined(given)
+    return kind(
+        refusal.message,
+        budget=refusal.budget,
+        limit=refusal.limit,
+        allowed=refusal.allowed,
+        used=refusal.used,
+    )
+
+
+@functools.cache
+def _combined(given: tuple[type[Exception] | None, ...]) -> type[BudgetExceeded]:
+    mixins = [mixin for mixin in dict.fromkeys(given) if mixin is not None]
+
+    def __init__(self: BudgetExceeded, message: str, **details: Any) -> None:
+        for mixin in mixins:
+            mixin.__init__(self, message)
+        BudgetExceeded.__init__(self, message, **details)
+
+    return (
+        type("BudgetExceeded", (BudgetExceeded, *mixins), {"__init__": __init__})
+        if mixins
+        else BudgetExceeded
+    )
 
 
 def size(limit: str, allowed: Number, tool: str = "") -> str:

@@ -13,6 +13,7 @@ from budget_otel import gate, names, settings, threads
 from budget_otel.activity import Activity
 from budget_otel.context import run_in, with_run
 from budget_otel.policy import Policy
+from budget_otel.refusal import error_for
 from budget_otel.run import CUT_SHORT, RUN, Run, elapsed
 from budget_otel.stores import UNRESOLVED, Store
 from budget_otel.stores.account import Account
@@ -74,7 +75,7 @@ class Opening(Activity):
         if parent is not None and parent._own.key == UNRESOLVED:
             # A run opened here would never learn its caller's limits, nor pass them on.
             denials = gate.admit(parent, parent._accounts, {})
-            raise gate.error_for(gate.refuse(parent, denials, ("run", self.policy._label), None))
+            raise error_for(gate.refuse(parent, denials, ("run", self.policy._label), None))
         store = parent._store if parent else settings.store()
         if self.window_key is not None:
             check_chosen(store, self.policy)

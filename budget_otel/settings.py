@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass, field
 
-from budget_otel.refusal import BudgetExceeded
 from budget_otel.stores import Store, memory
 from budget_otel.stores.choose import store_for
 
@@ -29,8 +28,8 @@ class Settings:
 
 
 active = Settings()
-#: What a refused tool raises. An integration may put its SDK's subclass here.
-tool_error: type[BudgetExceeded] = BudgetExceeded
+#: What a refused tool's error must also be, for an SDK's tool runner to pass its text on.
+tool_mixin: type[Exception] | None = None
 
 
 def store() -> Store:

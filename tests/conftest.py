@@ -18,6 +18,10 @@ for name in [
 ]:
     del os.environ[name]
 
+# Frameworks call home, or write to disk, unless told not to.
+os.environ.update(LITELLM_LOCAL_MODEL_COST_MAP="True", OPENAI_AGENTS_DISABLE_TRACING="1")
+os.environ.update(LANGSMITH_TRACING="false", RAILTRACKS_DISABLE_EVENTS="True")
+
 
 @pytest.fixture
 def seen():

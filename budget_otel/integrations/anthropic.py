@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 from opentelemetry.context import attach, detach, get_current
 
 from budget_otel import settings
-from budget_otel.context import look_up, run_in
+from budget_otel.context import look_up, run_in, without_run_id
 from budget_otel.extras import needs_extra
 from budget_otel.models import estimate, prices
-from budget_otel.models.http import Exchange, outside_any_run, shortened, unmeterable, without_run_id
-from budget_otel.models.policy import USEFUL_REPLY, Ask, Grant
+from budget_otel.models.call import outside_any_run
+from budget_otel.models.http import Exchange, shortened, unmeterable
+from budget_otel.models.policy import Ask, Grant, thinking_within
 from budget_otel.models.spend import Model, number, variant_of
-from budget_otel.refusal import BudgetExceeded
 
 with needs_extra("anthropic"):
     import anthropic
@@ -24,18 +24,10 @@ __all__ = ["budgeted"]
 Client = TypeVar("Client")
 
 _SPENDS = re.compile(r"/v1/messages(/batches)?/?$")
-_MIN_THINKING = 1024
 
 
-class ToolRefused(BudgetExceeded, ToolError):
-    """The tool runner sends a `ToolError`'s text to the model as it is, and logs no traceback."""
-
-    def __init__(self, message: str, **details: Any) -> None:
-        super().__init__(message, **details)
-        self.content = message
-
-
-settings.tool_error = ToolRefused
+# The tool runner sends a ToolError's text to the model as it is, and logs no traceback.
+settings.tool_mixin = ToolError
 
 
 def budgeted(client: Client) -> Client:
@@ -113,7 +105,7 @@ def _exchange(request: anthropic.APIRequest) -> Exchange | None:
         continues=continues,
         streams=request.stream,
     )
-    return Exchange(run, context, "anthropic", ask, retry=request.retries_taken > 0)
+    return Exchange(context, "anthropic", ask, retry=request.retries_taken > 0)
 
 
 def _changes(body: dict[str, Any], grant: Grant) -> dict[str, Any]:
@@ -124,15 +116,7 @@ def _changes(body: dict[str, Any], grant: Grant) -> dict[str, Any]:
     elif grant.one_tool_at_a_time and choice["type"] != "none":
         changes["tool_choice"] = {**choice, "disable_parallel_tool_use": True}
     if grant.cap is not None:
-        changes |= {"max_tokens": grant.cap, **thinking_within(body.get("thinking"), grant.cap)}
+        changes["max_tokens"] = grant.cap
+        if thinking := thinking_within(body.get("thinking"), grant.cap):
+            changes["thinking"] = thinking
     return changes
-
-
-def thinking_within(thinking: Any, cap: int) -> dict[str, Any]:
-    """Thinking must stay below the output cap, and leave room for a reply."""
-    room = cap - USEFUL_REPLY
-    if number(thinking, "budget_tokens") <= max(room, 0):
-        return {}
-    return {
-        "thinking": {**thinking, "budget_tokens": room} if room >= _MIN_THINKING else {"type": "disabled"}
-    }

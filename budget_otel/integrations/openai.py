@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import wrapt
 from opentelemetry.context import attach, detach, get_current
 
-from budget_otel.context import look_up, run_in
+from budget_otel.context import look_up, run_in, without_run_id
 from budget_otel.extras import needs_extra
 from budget_otel.models import prices
-from budget_otel.models.http import Exchange, outside_any_run, shortened, unmeterable, without_run_id
+from budget_otel.models.call import outside_any_run
+from budget_otel.models.http import Exchange, shortened, unmeterable
 from budget_otel.models.policy import Ask
 from budget_otel.models.spend import Model, number, variant_of
-from budget_otel.refusal import BudgetExceeded
 
 with needs_extra("openai"):
     import openai
@@ -30,9 +30,6 @@ _CAPS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 
 # The SDK lets its own errors through. Some versions wrap and retry any other.
-class RequestRefused(BudgetExceeded, openai.OpenAIError): ...
-
-
 class RequestMistake(RuntimeError, openai.OpenAIError): ...
 
 
@@ -82,7 +79,7 @@ def _in_the_sdk(request: Any) -> Iterator["_Exchange | None"]:
             outside_any_run()
         elif paid and run:
             unmeterable(run, paid[0], spends_tokens=bool(paid[1]))
-        yield _Exchange(run, context, request, endpoint[1]) if endpoint and run else None
+        yield _Exchange(context, request, endpoint[1]) if endpoint and run else None
     except RuntimeError as error:
         if type(error) is RuntimeError:
             raise RequestMistake(*error.args) from error
@@ -93,10 +90,10 @@ def _in_the_sdk(request: Any) -> Iterator["_Exchange | None"]:
 
 class _Exchange(Exchange):
     @property
-    def error_kind(self) -> type[BudgetExceeded]:
-        return RequestRefused
+    def mixins(self) -> tuple[type[Exception] | None, ...]:
+        return (openai.OpenAIError,)
 
-    def __init__(self, run: Any, context: Any, request: Any, endpoint: str) -> None:
+    def __init__(self, context: Any, request: Any, endpoint: str) -> None:
         self._body = body = json.loads(request.read())
         self._endpoint = endpoint
         self.detached = bool(body.get("background") and not body.get("stream"))
@@ -121,7 +118,7 @@ class _Exchange(Exchange):
             streams=bool(body.get("stream")),
         )
         retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-        super().__init__(run, context, "openai", ask, retry=retry)
+        super().__init__(context, "openai", ask, retry=retry)
 
     def rewritten(self, request: Any) -> Any:
         body, grant = self._body, self.grant

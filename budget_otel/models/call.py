@@ -3,31 +3,44 @@
 import asyncio
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from opentelemetry.context import Context, set_value
 from opentelemetry.trace import set_span_in_context
 
-from budget_otel import foreign, gate
+from budget_otel import foreign, gate, settings
 from budget_otel.call import Call
-from budget_otel.context import look_up
+from budget_otel.context import look_up, run_in, without_run_id
 from budget_otel.models import estimate, policy
 from budget_otel.models.policy import HELD, USEFUL_REPLY, Ask, Grant, WorstCase
 from budget_otel.models.request import ENCLOSING, Request, join, latest
 from budget_otel.models.spend import Model, Spend
-from budget_otel.run import RUN, Run
+from budget_otel.policy import Policy
+from budget_otel.refusal import BudgetExceeded
+from budget_otel.run import RUN
 from budget_otel.stores.account import Account, Denial, Hold
-from budget_otel.telemetry import spans
+from budget_otel.telemetry import metrics, spans
 from budget_otel.waiting import in_thread, on_event_loop
+
+T = TypeVar("T")
 
 MAX_WAIT = 30.0
 #: The requests of this task or thread that may still have a hold.
 _begun_here: ContextVar[tuple[Request, ...]] = ContextVar("budget_otel.begun_here", default=())
 _NEVER_SENT = {"BudgetExceeded", "ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol"}
+
+
+def outside_any_run() -> None:
+    """Called for a request that would spend, but has no run to answer to."""
+    if settings.active.require_run:
+        raise RuntimeError(
+            'A model was called outside any run. Open one around the work: `with Budget("request").run():`'
+        )
+    metrics.add(metrics.active.families.unscoped)
 
 
 class ModelCall(Call):
@@ -37,28 +50,67 @@ class ModelCall(Call):
     #: A fixed price, which only a wrapper has.
     price = 0
 
-    def __init__(self, run: Run, context: Context, layer: str, ask: Ask, *, retry: bool = False) -> None:
+    def __init__(
+        self, context: Context, layer: str, ask: Ask, *, retry: bool = False, policies: Sequence[Policy] = ()
+    ) -> None:
         self.span = self.refusal = None
         self.own_span, self.own_run = True, False
-        self.run, self.context, self.layer, self.ask, self.retry = run, context, layer, ask, retry
-        self.grant = Grant()
+        self.context, self.layer, self.ask, self.retry, self.policies = context, layer, ask, retry, policies
+        self.accounts, self.grant = (), Grant()
         self.joined = self.admitted = False
 
     @property
     def key(self) -> tuple[str, str]:
         return self.request.key
 
+    def send(self, function: Callable[[], T]) -> T:
+        """Make the request. If it fails once the time is up, the deadline is the reason."""
+
+        def attempt() -> T:
+            try:
+                return function()
+            except Exception as error:
+                self._check_time(error)
+                raise
+
+        return self.call(attempt, (), {})
+
+    async def send_async(self, function: Callable[[], Awaitable[T]]) -> T:
+        async def attempt() -> T:
+            try:
+                return await function()
+            except Exception as error:
+                self._check_time(error)
+                raise
+
+        return await self.call_async(attempt, (), {})
+
+    def _check_time(self, error: Exception) -> None:
+        deadline = None if isinstance(error, BudgetExceeded) else self.deadline()
+        if deadline is not None and monotonic() >= deadline - 0.002:  # Timers can fire a tick early.
+            raise self.expired() from None  # With a timeout as its cause, an SDK would retry it.
+
     def start(self) -> None:
-        self._join()
-        for pause in self._admit(may_wait=not on_event_loop()):
-            time.sleep(pause)
+        if self._find():
+            self._join()
+            for pause in self._admit(may_wait=not on_event_loop()):
+                time.sleep(pause)
 
     async def start_async(self) -> None:
         await look_up(self.context)
-        self._join()
-        step = partial(next, self._admit(may_wait=True), None)
-        while (pause := await in_thread(step) if self.run._store.blocking else step()) is not None:
-            await asyncio.sleep(pause)
+        if self._find():
+            self._join()
+            step = partial(next, self._admit(may_wait=True), None)
+            while (pause := await in_thread(step) if self.run._store.blocking else step()) is not None:
+                await asyncio.sleep(pause)
+
+    def _find(self) -> bool:
+        """Find the run. Without one, the request goes ahead untouched."""
+        if (run := run_in(self.context)) is None:
+            outside_any_run()
+            return False
+        self.run, self.context = run, set_value(RUN, run, without_run_id(self.context))
+        return True
 
     def _join(self) -> None:
         request = latest.get() if self.retry else None
@@ -67,7 +119,11 @@ class ModelCall(Call):
             request = join(self.run, self.layer, self.ask.model, self.ask.embedding, enclosing)
         else:
             request.open_layers += 1
-        self.request, self.accounts, self.joined = request, request.accounts, True
+        self.request, self.joined = request, True
+        if self.policies:
+            own = [each for each in self.run._accounts_with(self.policies) if each not in request.accounts]
+            request.accounts = *request.accounts, *own
+        self.accounts = request.accounts
         holding = [each for each in _begun_here.get() if each.held and each is not request]
         _begun_here.set((*holding, request))
         # An enclosing request that a sibling task is sending will settle without this one.
@@ -87,6 +143,11 @@ class ModelCall(Call):
         amounts = {} if request.counted_in or self.ask.embedding else {"model_calls": 1}
         if self.price:
             amounts["usd"] = self.price
+        if request.counted_in and (new := [each for each in accounts if each not in request.counted_in]):
+            # An outer layer has admitted this request, but knew nothing of this one's own budgets.
+            if (denials := gate.admit(self.run, new, {"model_calls": 1})) and not denials[0].account.shadow:
+                self._turn_away(denials)
+            request.counted_in = accounts
         worst = self._worst_case()
         asked, highest = policy.reply_bounds(self.ask)
         cap, useful = asked, min(USEFUL_REPLY, asked)
@@ -161,7 +222,7 @@ class ModelCall(Call):
             self._refuse(denials)
         elif tools_off:
             spans.exemplar(self.span)  # The run is cut short, so its trace is worth keeping too.
-        self.context = set_value(ENCLOSING, request, set_value(RUN, self.run, self.context))
+        self.context = set_value(ENCLOSING, request, self.context)
 
     def _trace(self, attributes: dict[str, Any]) -> None:
         run, request = self.run, self.request
@@ -225,9 +286,9 @@ def _may_have_spent(error: BaseException | None) -> bool:
         if error is None:
             break
         status = getattr(error, "status_code", None)
-        if (isinstance(status, int) and status >= 400) or _NEVER_SENT & {
-            k.__name__ for k in type(error).__mro__
-        }:
+        if (isinstance(status, int) and status >= 400) or not _NEVER_SENT.isdisjoint(
+            kind.__name__ for kind in type(error).__mro__
+        ):
             return False
         error = error.__cause__
     return True

@@ -8,28 +8,13 @@ from contextlib import aclosing, suppress
 from time import monotonic
 from typing import Any
 
-from opentelemetry import baggage
-from opentelemetry.context import Context, attach, detach
-
-from budget_otel import settings
-from budget_otel.context import MEMBER
 from budget_otel.models.call import ModelCall
 from budget_otel.models.policy import HELD
 from budget_otel.models.spend import Spend
 from budget_otel.models.stream import Reader
 from budget_otel.run import Run
-from budget_otel.telemetry import metrics
 
 _PHASES = ("connect", "read", "write", "pool")
-
-
-def outside_any_run() -> None:
-    """Called for a request that would spend, but has no run to answer to."""
-    if settings.active.require_run:
-        raise RuntimeError(
-            'A model was called outside any run. Open one around the work: `with Budget("request").run():`'
-        )
-    metrics.add(metrics.active.families.unscoped)
 
 
 def unmeterable(run: Run, path: str, spends_tokens: bool) -> None:
@@ -44,11 +29,6 @@ def unmeterable(run: Run, path: str, spends_tokens: bool) -> None:
     run._meter.unmetered()
 
 
-def without_run_id(context: Context) -> Context:
-    """The id lets its bearer spend the run, so it must not reach a provider."""
-    return baggage.remove_baggage(MEMBER, context)
-
-
 def shortened(timeouts: dict[str, float | None], left: float) -> dict[str, float]:
     return {phase: min(timeouts.get(phase) or left, left) for phase in _PHASES}
 
@@ -61,37 +41,6 @@ class Exchange(ModelCall):
     detached = False
     _timer: threading.Timer | None = None
     _reading = False
-
-    def send(self, function: Callable[..., Any], *args: Any) -> Any:
-        def attempt() -> Any:
-            token = attach(without_run_id(self.context))
-            try:
-                return function(*args)
-            except Exception:
-                self._check_time()
-                raise
-            finally:
-                detach(token)
-
-        return self.call(attempt, (), {})
-
-    async def send_async(self, function: Callable[..., Any], *args: Any) -> Any:
-        async def attempt() -> Any:
-            token = attach(without_run_id(self.context))
-            try:
-                return await function(*args)
-            except Exception:
-                self._check_time()
-                raise
-            finally:
-                detach(token)
-
-        return await self.call_async(attempt, (), {})
-
-    def _check_time(self) -> None:
-        deadline = self.deadline()
-        if deadline is not None and monotonic() >= deadline - 0.002:  # Timers can fire a tick early.
-            raise self.expired() from None  # With a timeout as its cause, an SDK would retry it.
 
     def finish(self, error: BaseException | None, result: Any = None) -> None:
         response = getattr(result, "http_response", result)
@@ -224,8 +173,8 @@ class Exchange(ModelCall):
 
     def _fail(self, error: BaseException, close: Callable[[], None] | None) -> None:
         try:
-            if self._open and isinstance(error, Exception) and not isinstance(error, self.error_kind):
-                self._check_time()
+            if self._open and isinstance(error, Exception):
+                self._check_time(error)
         finally:
             self._end(error)
             if close is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from budget_otel.models import estimate, prices
 from budget_otel.models.prices import MILLION
-from budget_otel.models.spend import Model
+from budget_otel.models.spend import Model, number
 from budget_otel.run import TOOLS_OFF, Run
 from budget_otel.stores.account import Account, Denial
 from budget_otel.usage import TOKEN_COUNTERS, Amounts
@@ -29,6 +29,7 @@ _LONGEST_REPLY = {
 }
 _LONGEST_OF_ANY = 128_000
 _SAFE_CAP = 16_384
+_MIN_THINKING = 1_024
 
 
 @dataclass
@@ -87,6 +88,8 @@ class WorstCase:
         tokens, cache = ask.input
         priced = [account for account in accounts if "usd" in account.limits]
         rates = prices.rates(ask.model, tokens) if priced else None
+        if ask.model == Model():  # A layer further in may know the model, and hold its price.
+            rates = prices.Rates(0, 0, 0, 0, 0)
         if rates is None and (strict := [account for account in priced if not account.shadow]):
             raise RuntimeError(
                 f"No price is known for the model {ask.model.name!r}, so the usd limit of "
@@ -132,6 +135,14 @@ def reply_bounds(ask: Ask) -> tuple[int, int]:
         return ask.cap, ask.cap
     known = next((n for family, n in _LONGEST_REPLY.items() if f"{ask.model.name}-".startswith(family)), None)
     return known or _LONGEST_OF_ANY, known or _SAFE_CAP
+
+
+def thinking_within(thinking: Any, cap: int) -> dict[str, Any] | None:
+    """Anthropic's thinking settings for a lowered cap, if they must change to leave room for a reply."""
+    room = cap - USEFUL_REPLY
+    if number(thinking, "budget_tokens") <= max(room, 0):
+        return None
+    return {**thinking, "budget_tokens": room} if room >= _MIN_THINKING else {"type": "disabled"}
 
 
 def is_last(run: Run, accounts: Sequence[Account], worst: WorstCase | None, useful: int) -> bool:

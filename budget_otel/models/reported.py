@@ -1,13 +1,11 @@
 """Spend that is known only afterwards: `record_usage`, and functions wrapped as model calls."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from opentelemetry.context import Context, get_current
 
 from budget_otel import foreign, gate, names
 from budget_otel.activity import Args, Kwargs
-from budget_otel.call import Tool
 from budget_otel.context import run_in
 from budget_otel.models import estimate
 from budget_otel.models.http import Exchange
@@ -19,7 +17,7 @@ from budget_otel.models.spend import Model, Spend
 from budget_otel.models.stream import Reader
 from budget_otel.run import Run
 from budget_otel.scope import unscoped
-from budget_otel.stores.account import Denial, Hold
+from budget_otel.tool import Tool
 from budget_otel.usage import Dollars, count, money
 
 _CARRY_USAGE = ("usage", "message", "response")
@@ -83,19 +81,17 @@ class WrappedModelCall(Exchange):
     def __init__(self, tool: Tool, context: Context, args: Args, kwargs: Kwargs) -> None:
         self.tool = tool
         ask = Ask(Model(), lambda: [args, dict(kwargs)])
-        super().__init__(None, context, f"function {tool.name}", ask)  # type: ignore[arg-type]
+        super().__init__(context, f"function {tool.name}", ask, policies=tool.policies)
         self.price = tool.amounts.get("usd", 0)
         self._reader, self._yielded = Reader(events=True), 0
 
-    def _join(self) -> None:
+    def _find(self) -> bool:
         self.run = self._find_run(self.tool)
+        return True
+
+    def _join(self) -> None:
         super()._join()
         request = self.request
-        mine = self.run._accounts_with(self.tool.policies)
-        self.accounts = request.accounts = (
-            *request.accounts,
-            *(a for a in mine if a not in request.accounts),
-        )
         if request.model == Model():
             request.label = self.tool.name
         if self.price:
@@ -105,18 +101,6 @@ class WrappedModelCall(Exchange):
         # Any request takes at least a token each way, and a unit of money.
         limited = any(counter in account.limits for account in self.accounts for counter in HELD)
         return WorstCase(1, 0, 0 if self.price else MILLION, 0, output=1) if limited else None
-
-    def _ask_gate(self, amounts: dict[str, int], hold: Hold | None) -> Sequence[Denial]:
-        request = self.request
-        if not request.counted_in:
-            return super()._ask_gate(amounts, hold)
-        # An adapter has admitted this request, but knew nothing of this function's own budgets.
-        new = [account for account in self.accounts if account not in request.counted_in]
-        denials = gate.admit(self.run, new, {**amounts, "model_calls": 1})
-        if not denials or denials[0].account.shadow:
-            gate.settle(self.run, request.counted_in, amounts)
-            request.counted_in, self.admitted = self.accounts, True
-        return denials
 
     def yielded(self, item: Any) -> None:
         if hasattr(item, "model_fields_set") and any(getattr(item, name, None) for name in _CARRY_USAGE):

@@ -6,12 +6,12 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
+from budget_otel.names import OVERFLOW
 from budget_otel.policy import Policy
 from budget_otel.telemetry import guarded
 from budget_otel.telemetry.families import Families
 from budget_otel.usage import limit_of, plain
 
-OVERFLOW = "__other__"
 MAX_BUDGETS = 200
 MAX_NAMES_PER_BUDGET = 500
 MAX_NAMES = 5_000

@@ -39,7 +39,7 @@ def test_the_tool_runner_gets_exact_refusals_and_ends_with_an_answer(
 ):
     seen = request.getfixturevalue("seen") if traced else None
     model.script = Reply(tools=[("find_order", {"order_id": str(n)}) for n in range(4)])
-    client = budgeted(kind(base_url=model.url, api_key="test"))
+    client = Messages(model).sync if kind is Anthropic else Messages(model).aio
     with Budget("q", tool_calls=2, usd=1).run() as run:
         tools = [find_order if kind is Anthropic else find_order_async]
         answer = client.beta.messages.tool_runner(**REQUEST, tools=tools, stream=stream).until_done()

@@ -1,0 +1,1 @@
+"""What the framework adapters share: their tool calls, their model requests and their runs."""

@@ -1,0 +1,86 @@
+"""The runs that an adapter opens for one invocation of an agent."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from opentelemetry.context import Context, attach, detach, get_current
+from opentelemetry.trace import get_current_span, set_span_in_context
+
+from budget_otel.budget import Budget
+from budget_otel.context import blocking, with_run
+from budget_otel.policy import Policy
+from budget_otel.scope import Opening
+from budget_otel.waiting import in_thread
+
+
+def checked(budgets: Sequence[object]) -> tuple[Budget, ...]:
+    for budget in budgets:
+        if not isinstance(budget, Budget):
+            raise TypeError(f"An adapter takes Budget objects, without .run(), got {type(budget).__name__}")
+        if budget.window is not None:
+            raise ValueError(
+                f"Budget {budget.name!r} needs a key: open `with budget.run(key=...)` around the agent"
+            )
+    return tuple(budget for budget in budgets if isinstance(budget, Budget))
+
+
+class Invocation:
+    """Nested runs that are not tied to a `with` block, since a framework's hooks are not either."""
+
+    def __init__(self, policies: Sequence[Policy]) -> None:
+        self._policies = policies
+        self._outer = get_current()
+        self._open: list[Opening] = []
+        self._inner: Opening | None = None
+        #: What to close with, if the framework never says that the invocation has ended.
+        self.error: type[BaseException] | None = None
+
+    def open(self) -> "Invocation":
+        for policy in self._policies:
+            self._inner = Opening(policy, None, self._inner.context if self._inner else self._outer)
+            self._open.append(self._inner)
+            self._inner.start()
+        return self
+
+    async def open_async(self) -> "Invocation":
+        try:
+            return await in_thread(self.open) if self._policies and blocking(self._outer) else self.open()
+        except BaseException as error:
+            self.close(error)
+            raise
+
+    def applied(self, context: Context) -> Context:
+        """A hook's context, inside these runs. A span that the framework has opened since stays current."""
+        if self._inner is None or (run := self._inner.run) is None:
+            return context
+        if run._span is not None and get_current_span(context) is get_current_span(self._outer):
+            context = set_span_in_context(run._span, context)
+        return with_run(run, context)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = attach(self.applied(get_current()))
+        try:
+            yield
+        finally:
+            detach(token)
+
+    @contextmanager
+    def spanned(self) -> Iterator[None]:
+        """Enter the runs, and close them at the end of the block."""
+        try:
+            with self.entered():
+                yield
+        except BaseException as error:
+            self.close(error)
+            raise
+        self.close()
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Close once, without waiting for the store. Later work still answers to the runs."""
+        if error is None and self.error is not None:
+            error = self.error.__new__(self.error)  # The error itself would keep its whole stack alive.
+        while self._open:
+            opening = self._open.pop()
+            if opening.run is not None:
+                opening.run._store.soon(lambda opening=opening: opening.finish(error))  # type: ignore[misc]

@@ -1,0 +1,104 @@
+"""A tool call that a framework makes, whether or not its function is wrapped."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from opentelemetry.context import Context, get_current, set_value
+from opentelemetry.trace import Span
+
+from budget_otel import gate, names
+from budget_otel.activity import Args, Kwargs
+from budget_otel.call import HOST, ToolCall
+from budget_otel.context import bound
+from budget_otel.policy import Policy
+from budget_otel.refusal import BudgetExceeded
+from budget_otel.run import Run
+from budget_otel.stores.account import Account
+from budget_otel.telemetry import spans
+from budget_otel.tool import Tool, tool_named
+
+
+class HostedCall(ToolCall):
+    """It is charged before the framework runs the tool. A wrapper on that tool then rides on this charge."""
+
+    #: The last refusal raised within this call, for frameworks that hide a tool's exceptions.
+    raised: BudgetExceeded | None = None
+    #: The accounts whose deadlines this call watches. A wrapper watches those that it adds.
+    timed: Sequence[Account] = ()
+
+    def __init__(
+        self,
+        name: str,
+        arguments: Mapping[str, Any],
+        function: Callable[..., Any] | None = None,
+        *,
+        mixin: type[Exception] | None = None,
+        policies: Sequence[Policy] = (),
+        context: Context | None = None,
+    ) -> None:
+        """Refusals within the call are also instances of `mixin`, the framework's way to let one through."""
+        context = get_current() if context is None else context
+        wrapped: Tool | None = getattr(function, names.MARK, None)
+        run = bound(context)
+        tool = wrapped or tool_named(
+            name, (*policies, *(each.policy for each in (run._accounts if run else ())))
+        )
+        super().__init__(tool.with_policies(policies), context, (), arguments)
+        self.wrapped, self.mixin, self.ridden = wrapped, mixin, False
+        self.framework_name = names.tidy(name)
+
+    def start(self) -> None:
+        self.context = set_value(HOST, None, self.context)
+        super().start()
+        self.timed = self.accounts
+        self.context = set_value(HOST, self, self.context)
+
+    @property
+    def mixins(self) -> tuple[type[Exception] | None, ...]:
+        return (self.mixin,)
+
+    def _their_span(self) -> Span | None:
+        return spans.opened_for(self.framework_name, self.context)
+
+    def _count(self, admitted: bool) -> None:
+        """Counting waits for the end, since a wrapper's own budget may yet refuse the call."""
+        self.admitted = admitted
+
+    def take(self, tool: Tool, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a wrapped call is this very call. If its wrapper has more to charge, that is done here."""
+        if self.ridden or not (
+            tool is self.wrapped or (self.wrapped is None and tool.name == self.tool.name)
+        ):
+            return False
+        self.ridden = True
+        if self.wrapped is None and (tool.policies or tool.cost):
+            self._charge_again(tool.with_policies(self.tool.policies), args, kwargs)
+        return True
+
+    def _charge_again(self, tool: Tool, args: Args, kwargs: Kwargs) -> None:
+        run, earlier = self.run, self.accounts
+        self.accounts = run._accounts_with(tool.policies)
+        gate.settle(run, earlier, {counter: -n for counter, n in self.tool.amounts.items()})
+        # The first admission has counted this repeat already, so the second has a digest of its own.
+        repeat = f"{tool.fingerprint(args, kwargs)}+" if tool.counts_repeats else None
+        denials = gate.admit(run, self.accounts, tool.amounts, repeat)
+        self.tool, self.admitted = tool, not denials or denials[0].account.shadow
+        if not self.admitted:
+            spans.annotate(self.span, {"budget.outcome": "refused"})
+            raise self._refuse(denials)
+        if tool.cost:
+            spans.annotate(self.span, {"budget.cost.usd": tool.cost})
+        if new := [denial for denial in denials if denial.account not in earlier]:
+            self._refuse(new)
+
+    def finish(self, error: BaseException | None, result: object = None) -> None:
+        if hasattr(self, "admitted"):
+            super()._count(self.admitted)
+        super().finish(error)
+
+
+class OwnBudgetsCall(HostedCall):
+    """A call that answers to the budgets given for it, but is no tool call of the enclosing runs."""
+
+    def _accounts_in(self, run: Run) -> Sequence[Account]:
+        return [each for each in super()._accounts_in(run) if each.policy in self.tool.policies]

@@ -1,0 +1,188 @@
+"""Budgets for LangChain: `create_agent(..., middleware=[BudgetMiddleware()])`."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from opentelemetry.context import get_current
+
+from budget_otel.budget import Budget
+from budget_otel.extras import needs_extra
+from budget_otel.hosting.models import HostedRequest, offered
+from budget_otel.hosting.runs import Invocation, checked
+from budget_otel.hosting.tools import HostedCall
+from budget_otel.models.policy import Ask, Grant, thinking_within
+from budget_otel.models.spend import Model, Spend, number
+from budget_otel.refusal import BudgetExceeded
+from budget_otel.waiting import in_thread
+
+with needs_extra("langchain"):
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
+    from langchain_core.exceptions import ModelError
+    from langchain_core.messages import ToolMessage
+
+__all__ = ["BudgetMiddleware"]
+
+_CAPS = ("max_tokens", "max_output_tokens", "num_predict")
+_TOOLS_OFF = {"anthropic": {"type": "none"}, "openai": "none"}
+
+
+class BudgetMiddleware(AgentMiddleware[Any, Any, Any]):
+    """Charges an agent's tools and model requests. Given budgets, it opens their runs for each invocation."""
+
+    def __init__(self, *budgets: Budget) -> None:
+        super().__init__()
+        self.budgets = checked(budgets)
+        self._invocations: dict[tuple[int, str], Invocation] = {}
+        self._lock = threading.Lock()
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
+        if request.tool is None:
+            return handler(request)
+        try:
+            with self._invocation(request.runtime).entered():
+                return _tool_call(request).call(handler, (request,), {})
+        except BudgetExceeded as refusal:
+            return _refused(request, refusal)
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
+        if request.tool is None:
+            return await handler(request)
+        try:
+            with (await self._invocation_async(request.runtime)).entered():
+                return await _tool_call(request).call_async(handler, (request,), {})
+        except BudgetExceeded as refusal:
+            return _refused(request, refusal)
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
+        with _sending(self._invocation(request.runtime), request) as call:
+            return call.send(lambda: handler(_rewritten(request, call.grant)))
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
+        with _sending(await self._invocation_async(request.runtime), request) as call:
+            return await call.send_async(lambda: handler(_rewritten(request, call.grant)))
+
+    def after_agent(self, state: Any, runtime: Any) -> None:
+        if invocation := self._invocations.pop(_key(runtime), None):
+            invocation.close()
+
+    async def aafter_agent(self, state: Any, runtime: Any) -> None:
+        self.after_agent(state, runtime)
+
+    def _invocation(self, runtime: Any) -> Invocation:
+        """Any hook may be the first of an invocation, since one can resume in the middle of the graph."""
+        if not self.budgets:
+            return Invocation(())
+        key = _key(runtime)
+        with self._lock:
+            if key not in self._invocations:
+                self._invocations[key] = Invocation(self.budgets).open()
+                # No hook tells of an error or an interrupt.
+                weakref.finalize(runtime.stream_writer, self._abandon, key)
+            return self._invocations[key]
+
+    async def _invocation_async(self, runtime: Any) -> Invocation:
+        if self.budgets and _key(runtime) not in self._invocations:
+            return await in_thread(lambda: self._invocation(runtime))
+        return self._invocations[_key(runtime)] if self.budgets else Invocation(())
+
+    def _abandon(self, key: tuple[int, str]) -> None:
+        if invocation := self._invocations.pop(key, None):
+            invocation.close()
+
+
+def _key(runtime: Any) -> tuple[int, str]:
+    """LangGraph makes a stream writer for each invocation, and the namespace tells its subgraphs apart."""
+    return id(runtime.stream_writer), runtime.execution_info.checkpoint_ns.rpartition("|")[0]
+
+
+def _tool_call(request: ToolCallRequest) -> HostedCall:
+    function = getattr(request.tool, "func", None) or getattr(request.tool, "coroutine", None)
+    # The retry middlewares leave a ModelError alone.
+    return HostedCall(request.tool_call["name"], request.tool_call["args"], function, mixin=ModelError)
+
+
+def _refused(request: ToolCallRequest, refusal: BudgetExceeded) -> ToolMessage:
+    call = request.tool_call
+    return ToolMessage(str(refusal), tool_call_id=call["id"], name=call["name"], status="error")
+
+
+@contextmanager
+def _sending(invocation: Invocation, request: ModelRequest[Any]) -> Iterator[HostedRequest]:
+    model = request.model
+    name = getattr(model, "model_name", None) or getattr(model, "model", None)
+    messages = [request.system_message, *request.messages] if request.system_message else request.messages
+    tools = [tool for tool in request.tools if not isinstance(tool, dict)]
+
+    def content() -> Any:
+        said = [{"content": each.content, "calls": getattr(each, "tool_calls", None)} for each in messages]
+        return [said, [[tool.name, tool.description, tool.args] for tool in tools]]
+
+    ask = Ask(
+        Model(name, _provider(model)) if isinstance(name, str) else Model(),
+        content,
+        cap=next(
+            filter(None, (request.model_settings.get(cap) or getattr(model, cap, None) for cap in _CAPS)),
+            None,
+        ),
+        has_tools=offered([tool.name for tool in tools]),
+        may_call_tools=request.tool_choice in (None, "auto", "any", "required"),
+    )
+    invocation.error = None
+    with invocation.entered():
+        try:
+            yield HostedRequest(get_current(), "langchain adapter", ask, _read, mixin=ModelError)
+        except BudgetExceeded as refusal:
+            invocation.close(refusal)
+            raise
+        except Exception as error:
+            invocation.error = type(error)  # A retry middleware may yet save the invocation.
+            raise
+
+
+def _provider(model: Any) -> str | None:
+    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
+    return next((name for name in _TOOLS_OFF if f"langchain_{name}" in packages), None)
+
+
+def _rewritten(request: ModelRequest[Any], grant: Grant) -> ModelRequest[Any]:
+    model, settings, provider = request.model, dict(request.model_settings), _provider(request.model)
+    changes: dict[str, Any] = {}
+    if grant.cap is not None:
+        fields: dict[str, Any] = {cap: grant.cap for cap in _CAPS if cap in type(model).model_fields}
+        if thinking := thinking_within(getattr(model, "thinking", None), grant.cap):
+            fields["thinking"] = thinking
+        changes["model"] = model.model_copy(update=fields)
+        settings.update({cap: grant.cap for cap in _CAPS if cap in settings})
+    if grant.tools_off:
+        # With a response format the agent chooses `tool_choice`, and adds its output tools itself.
+        changes |= (
+            {"tools": []}
+            if request.response_format or not provider
+            else {"tool_choice": _TOOLS_OFF[provider]}
+        )
+    elif grant.one_tool_at_a_time and provider:
+        settings["parallel_tool_calls"] = False
+    if grant.timeout is not None and provider:
+        settings["timeout"] = grant.timeout
+    if provider == "openai" and getattr(model, "stream_usage", None) is None:
+        changes["model"] = changes.get("model", model).model_copy(update={"stream_usage": True})
+    return request.override(**changes, model_settings=settings)
+
+
+def _read(response: Any) -> tuple[Spend | None, Any]:
+    message = response.result[0]
+    if not (usage := message.usage_metadata):
+        return None, [message.content, message.tool_calls]
+    details, about = usage.get("input_token_details") or {}, message.response_metadata
+    long_writes = number(details, "ephemeral_1h_input_tokens")
+    written = max(
+        number(details, "cache_creation"), number(details, "ephemeral_5m_input_tokens") + long_writes
+    )
+    spend = Spend(usage["input_tokens"], usage["output_tokens"], number(details, "cache_read"), written)
+    spend.extras = {"cache_write_1h_tokens": long_writes} if long_writes else {}
+    spend.model = about.get("model_name")
+    spend.truncated = about.get("finish_reason", about.get("stop_reason")) in ("length", "max_tokens")
+    return spend, None

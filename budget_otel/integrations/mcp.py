@@ -1,0 +1,64 @@
+"""Budgets for MCP servers: `MCPServer(..., middleware=[BudgetMiddleware()])`."""
+
+from typing import Any
+
+from opentelemetry.baggage.propagation import W3CBaggagePropagator
+from opentelemetry.context import Context, attach, detach, get_current
+
+from budget_otel.budget import Budget
+from budget_otel.context import inbound_id, look_up, run_in, with_run
+from budget_otel.extras import needs_extra
+from budget_otel.hosting.runs import Invocation, checked
+from budget_otel.hosting.tools import HostedCall
+from budget_otel.joining import joined
+from budget_otel.refusal import BudgetExceeded
+
+with needs_extra("mcp"):
+    from mcp.server.context import ServerRequestContext
+    from mcp.server.mcpserver.exceptions import ToolError
+    from mcp.types import CallToolResult, TextContent
+
+__all__ = ["BudgetMiddleware"]
+
+
+class BudgetMiddleware:
+    """Charges tool calls to the caller's run. Given budgets, it opens a run of each for every call."""
+
+    def __init__(self, *budgets: Budget) -> None:
+        self.budgets = checked(budgets)
+
+    async def __call__(self, ctx: ServerRequestContext[Any, Any], call_next: Any) -> Any:
+        name, arguments = (ctx.params or {}).get("name"), (ctx.params or {}).get("arguments") or {}
+        if ctx.method != "tools/call" or not isinstance(name, str) or not isinstance(arguments, dict):
+            return await call_next(ctx)
+        token = attach(await _in_callers_run((ctx.meta or {}).get("baggage")))
+        try:
+            with (await Invocation(self.budgets).open_async()).spanned():
+                # The server logs no traceback for a ToolError, but it does reword one.
+                call = HostedCall(name, arguments, mixin=ToolError)
+                result = await call.call_async(call_next, (ctx,), {})
+        except BudgetExceeded as refusal:
+            return _refused(refusal)
+        finally:
+            detach(token)
+        reworded = call.raised is not None and isinstance(result, dict) and result.get("isError")
+        return (
+            _refused(call.raised) if reworded and str(call.raised) in result["content"][0]["text"] else result
+        )
+
+
+async def _in_callers_run(header: object) -> Context:
+    """The server's tasks keep the context that it was started in, so the request alone names the run."""
+    context = get_current()
+    if isinstance(header, str) and (
+        run_id := inbound_id(W3CBaggagePropagator().extract({"baggage": header}, Context()))
+    ):
+        candidate = with_run(joined(run_id), context)
+        await look_up(candidate)
+        if run_in(candidate) is not None:
+            return candidate
+    return context
+
+
+def _refused(refusal: BudgetExceeded | None) -> CallToolResult:
+    return CallToolResult(content=[TextContent(type="text", text=str(refusal))], is_error=True)

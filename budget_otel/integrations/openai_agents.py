@@ -1,0 +1,204 @@
+"""Budgets for OpenAI Agents: `Runner.run(budgeted(agent), ...)`.
+
+The SDK's hooks cannot change a request, and reach neither a `RunConfig`'s model nor an agent that is
+used as a tool. So importing this wraps `Runner`'s entry points, `Agent.get_all_tools` and each `Model`.
+They act only within the run of a budgeted agent.
+"""
+
+import copy
+import inspect
+import json
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, TypeVar
+
+import wrapt
+from opentelemetry.context import attach, create_key, detach, get_current, set_value
+
+from budget_otel.budget import Budget
+from budget_otel.extras import needs_extra
+from budget_otel.hosting.models import HostedRequest, offered
+from budget_otel.hosting.runs import Invocation, checked
+from budget_otel.hosting.tools import HostedCall
+from budget_otel.models.policy import Ask, Grant
+from budget_otel.models.spend import Model, Spend, number
+from budget_otel.refusal import BudgetExceeded
+
+with needs_extra("openai-agents"):
+    import agents
+
+__all__ = ["budgeted"]
+
+AgentT = TypeVar("AgentT", bound=agents.Agent[Any])
+
+_BUDGETS = "__budget_otel_budgets__"
+_GOVERNED = create_key("budget_otel.openai_agents")
+_REQUEST = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
+
+
+def budgeted(agent: AgentT, *budgets: Budget) -> AgentT:
+    """A copy of an agent whose tools and model requests are charged, with those of the agents that it uses.
+
+    Given budgets, each `Runner` call that starts with it opens their runs.
+    """
+    if not isinstance(agent, agents.Agent):
+        raise TypeError(f"budgeted takes an Agent, got {type(agent).__name__}")
+    marked = copy.copy(agent)
+    setattr(marked, _BUDGETS, (*getattr(agent, _BUDGETS, ()), *checked(budgets)))
+    return marked
+
+
+@contextmanager
+def _governed(runs: AbstractContextManager[None]) -> Iterator[None]:
+    token = attach(set_value(_GOVERNED, True))
+    try:
+        with runs:
+            yield
+    finally:
+        detach(token)
+
+
+def _budgets_of(starting_agent: Any, *_args: Any, **_kwargs: Any) -> Any:
+    return getattr(starting_agent, _BUDGETS, None)
+
+
+async def _run(run: Any, _runner: Any, args: Any, kwargs: Any) -> Any:
+    if (budgets := _budgets_of(*args, **kwargs)) is None:
+        return await run(*args, **kwargs)
+    with _governed((await Invocation(budgets).open_async()).spanned()):
+        return await run(*args, **kwargs)
+
+
+def _run_sync(run: Any, _runner: Any, args: Any, kwargs: Any) -> Any:
+    if (budgets := _budgets_of(*args, **kwargs)) is None:
+        return run(*args, **kwargs)
+    with _governed(Invocation(budgets).open().spanned()):
+        return run(*args, **kwargs)
+
+
+def _run_streamed(run: Any, _runner: Any, args: Any, kwargs: Any) -> Any:
+    if (budgets := _budgets_of(*args, **kwargs)) is None:
+        return run(*args, **kwargs)
+    invocation = Invocation(budgets).open()
+    try:
+        with _governed(invocation.entered()):
+            result = run(*args, **kwargs)
+    except BaseException as error:
+        invocation.close(error)
+        raise
+    result.run_loop_task.add_done_callback(
+        lambda task: invocation.close(None if task.cancelled() else task.exception())
+    )
+    return result
+
+
+async def _get_all_tools(get: Any, _agent: Any, args: Any, kwargs: Any) -> Any:
+    tools = await get(*args, **kwargs)
+    return [_charged(tool) for tool in tools] if _GOVERNED in get_current() else tools
+
+
+def _charged(tool: Any) -> Any:
+    field = "executor" if getattr(tool, "executor", None) else "on_invoke_tool"
+    invoke = getattr(tool, field, None)
+    if invoke is None:
+        return tool
+
+    async def run(*args: Any) -> Any:
+        result = invoke(*args)
+        return await result if inspect.isawaitable(result) else result
+
+    async def charged(*args: Any) -> Any:
+        arguments = {"input": getattr(getattr(args[-1], "data", None), "action", args[-1])}
+        with suppress(TypeError, ValueError):
+            arguments = dict(json.loads(args[-1]))
+        call = HostedCall(tool.name, arguments, getattr(tool, "__wrapped__", None))
+        try:
+            result = await call.call_async(run, args, {})
+        except BudgetExceeded as refusal:
+            return str(refusal)
+        masked = call.raised is not None and result == agents.default_tool_error_function(
+            args[0], call.raised
+        )
+        return str(call.raised) if masked else result
+
+    wrapped = copy.copy(tool)
+    setattr(wrapped, field, charged)
+    return wrapped
+
+
+def _instrument(kind: type) -> None:
+    def send(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
+        if _GOVERNED not in get_current():
+            return method(*args, **kwargs)
+        given = dict(zip(_REQUEST, args, strict=False)) | kwargs
+        request = HostedRequest(get_current(), kind.__qualname__, _ask(model, given), _read)
+
+        def rewritten() -> Any:
+            settings = _changed(given["model_settings"], request.grant)
+            if "model_settings" in kwargs:
+                return method(*args, **{**kwargs, "model_settings": settings})
+            return method(*args[:2], settings, *args[3:], **kwargs)
+
+        return (request.call_async if method.__name__ == "get_response" else request.iterate_async)(
+            rewritten, (), {}
+        )
+
+    for name in {"get_response", "stream_response"} & vars(kind).keys():
+        wrapt.wrap_function_wrapper(kind, name, send)
+
+
+def _ask(model: Any, given: dict[str, Any]) -> Ask:
+    settings, name = given["model_settings"], getattr(model, "model", None)
+    tools, handoffs, schema = given["tools"], given["handoffs"], given["output_schema"]
+
+    def content() -> Any:
+        offers = [
+            [getattr(tool, field, "") for field in ("name", "description", "params_json_schema")]
+            for tool in tools
+        ]
+        offers += [[each.tool_name, each.tool_description, each.input_json_schema] for each in handoffs]
+        output = None if schema is None or schema.is_plain_text() else schema.json_schema()
+        return [given["system_instructions"], given["input"], offers, output]
+
+    return Ask(
+        Model(name, "openai") if isinstance(name, str) else Model(),
+        content,
+        cap=settings.max_tokens,
+        has_tools=offered([tool.name for tool in tools]) or bool(handoffs),
+        may_call_tools=settings.tool_choice in (None, "auto", "required"),
+        continues=given.get("previous_response_id") or given.get("conversation_id"),
+    )
+
+
+def _changed(settings: agents.ModelSettings, grant: Grant) -> agents.ModelSettings:
+    changes = agents.ModelSettings(
+        max_tokens=grant.cap,
+        tool_choice="none" if grant.tools_off else None,
+        parallel_tool_calls=False if grant.one_tool_at_a_time else None,
+        include_usage=True if settings.include_usage is None else None,
+    )
+    return settings.resolve(changes)
+
+
+def _read(item: Any) -> tuple[Spend | None, Any]:
+    response = getattr(item, "response", item)
+    if not (usage := getattr(response, "usage", None)):
+        return None, getattr(item, "delta", None)
+    details = usage.input_tokens_details
+    cached = (number(getattr(details, name, 0)) for name in ("cached_tokens", "cache_write_tokens"))
+    spend = Spend(usage.input_tokens, usage.output_tokens, next(cached), next(cached))
+    spend.id = getattr(response, "response_id", None) or getattr(response, "id", None)
+    return spend, None
+
+
+def _descendants(kind: Any) -> set[type]:
+    return {each for child in kind.__subclasses__() for each in (child, *_descendants(child))}
+
+
+wrapt.wrap_function_wrapper(agents.Runner, "run", _run)
+wrapt.wrap_function_wrapper(agents.Runner, "run_sync", _run_sync)
+wrapt.wrap_function_wrapper(agents.Runner, "run_streamed", _run_streamed)
+wrapt.wrap_function_wrapper(agents.Agent, "get_all_tools", _get_all_tools)
+for _kind in _descendants(agents.Model):
+    _instrument(_kind)
+agents.Model.__init_subclass__ = classmethod(lambda kind, /, **_: _instrument(kind))  # type: ignore[assignment,method-assign]

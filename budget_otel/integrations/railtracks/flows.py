@@ -1,0 +1,142 @@
+"""Makes a flow invocation a run, and carries the context from each node to those that it calls.
+
+railtracks starts every node from its own queue, and tells a middleware neither its node nor when the flow
+ends. So importing this wraps `Node.wrapped_invoke`, `Publisher.publish` and `Session.__exit__`.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any, cast
+
+import railtracks
+import wrapt
+from opentelemetry.context import Context, attach, create_key, detach, get_current, set_value
+from railtracks.context.central import get_parent_id, get_session_identity, safe_get_runner_context
+from railtracks.context.session_context import ScopeKind
+from railtracks.exceptions import NodeInvocationError
+from railtracks.nodes.nodes import Node
+from railtracks.pubsub.messages import RequestCreation
+from railtracks.utils.publisher import Publisher
+
+from budget_otel import names
+from budget_otel.context import bound
+from budget_otel.hosting.runs import Invocation
+from budget_otel.hosting.tools import HostedCall, OwnBudgetsCall
+from budget_otel.policy import Policy
+from budget_otel.refusal import BudgetExceeded
+
+_VISIT = create_key("budget_otel.railtracks")
+TOOL_LIMITS = ("tool_calls", "per_tool", "repeats", "usd", "seconds")
+_MODEL_LIMITS = ("model_calls", "input_tokens", "output_tokens", "tokens", "usd", "seconds")
+
+
+class _Flow:
+    def __init__(self) -> None:
+        self.invocation: Invocation | None = None
+        #: The contexts of the calls that wait in the queue, by the calling node and the kind of node called.
+        self.queued: defaultdict[tuple[str | None, type], deque[Context]] = defaultdict(deque)
+
+
+_flows: defaultdict[str | None, _Flow] = defaultdict(_Flow)
+
+
+class Visit:
+    """One call of a node."""
+
+    def __init__(self, node: Any, caller: "Visit | None") -> None:
+        self.node = node
+        self.is_agent: bool = node.type() == "Agent"
+        self.by_model: bool = (
+            caller is not None and caller.is_agent and type(node) in caller.node.tool_nodes()
+        )
+        #: Whether a middleware on this agent, or on one above, has asked for tools and models to be charged.
+        self.governed: bool = caller is not None and caller.governed
+        self.for_tools: set[Policy] = set(caller.for_tools if caller else ())
+        self.for_models: set[Policy] = set(caller.for_models if caller else ())
+        self._inherited = list(self.for_tools) if self.by_model else []
+        #: Set once this agent's model is seen not to use litellm.
+        self.custom_model = False
+
+    def govern(self, for_models: Sequence[Policy], for_tools: Sequence[Policy] = ()) -> None:
+        self.governed = True
+        self.for_models.update(for_models)
+        self.for_tools.update(for_tools)
+
+    async def charged(self, policies: Sequence[Policy], call: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_agent:
+            # In this slot `tool_calls` and `repeats` bound calls of the agent itself, as MaxCalls does.
+            inner = [each for each in policies if each.tool_calls is None and each.repeats is None]
+            self.govern(limiting(policies, _MODEL_LIMITS), limiting(inner, TOOL_LIMITS))
+            if not (policies or self.by_model):
+                return await call(*args, **kwargs)
+        # An agent that code calls is no tool of the enclosing runs.
+        kind = OwnBudgetsCall if self.is_agent and not self.by_model else HostedCall
+        name = self.node.tool_info().name if self.by_model else self.node.name()
+        arguments = {**{str(place): value for place, value in enumerate(args)}, **kwargs}
+        hosted = kind(name, arguments, mixin=NodeInvocationError, policies=[*self._inherited, *policies])
+        return await hosted.call_async(call, args, kwargs)
+
+
+def limiting(policies: Sequence[Policy], limits: Sequence[str]) -> list[Policy]:
+    return [each for each in policies if any(getattr(each, name) is not None for name in limits)]
+
+
+def current() -> Visit:
+    return get_current()[_VISIT]  # type: ignore[return-value]
+
+
+def governed() -> Visit | None:
+    visit: Any = get_current().get(_VISIT)
+    return visit if visit is not None and visit.governed and visit.is_agent else None
+
+
+def _publish(publish: Any, _publisher: Any, args: Any, kwargs: Any) -> Any:
+    if args and isinstance(args[0], RequestCreation):
+        _flows[railtracks.session_id()].queued[get_parent_id(), args[0].new_node_type].append(get_current())
+    return publish(*args, **kwargs)
+
+
+async def _invoke(invoke: Any, node: Any, args: Any, kwargs: Any) -> Any:
+    if railtracks.session_id() is None:
+        return await invoke(*args, **kwargs)
+    identity = get_session_identity()
+    flow = _flows[identity.session_id]
+    scope: Any = safe_get_runner_context().session_context.scope
+    caller = scope.find(lambda entry: entry.kind is ScopeKind.NODE and entry.id != node.uuid)
+    key = caller.id if caller else None, type(node)
+    context = flow.queued[key].popleft() if flow.queued[key] else get_current()
+    if not flow.queued[key]:
+        del flow.queued[key]
+    if caller is None and bound(context) is None:
+        if flow.invocation is None:
+            flow.invocation = Invocation([Policy(names.tidy(identity.flow_name or "flow"))])
+            await flow.invocation.open_async()
+        context = flow.invocation.applied(context)
+    visit = Visit(node, cast("Visit | None", context.get(_VISIT)))
+    token = attach(set_value(_VISIT, visit, context))
+    try:
+        if (
+            visit.by_model
+            and visit.governed
+            and not any(hasattr(m, "budgets") for m in node.middleware.middleware)
+        ):
+            return await visit.charged([], invoke, args, kwargs)
+        return await invoke(*args, **kwargs)
+    except BudgetExceeded as refusal:
+        if visit.by_model:
+            return str(refusal)
+        raise
+    finally:
+        detach(token)
+
+
+def _exit(leave: Any, session: Any, args: Any, kwargs: Any) -> Any:
+    flow = _flows.pop(session.identifier, None)
+    if flow is not None and flow.invocation is not None:
+        flow.invocation.close(args[1])
+    return leave(*args, **kwargs)
+
+
+wrapt.wrap_function_wrapper(Publisher, "publish", _publish)
+wrapt.wrap_function_wrapper(Node, "wrapped_invoke", _invoke)
+wrapt.wrap_function_wrapper(railtracks.Session, "__exit__", _exit)

@@ -1,0 +1,55 @@
+"""What all the calls of one tool have in common."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from budget_otel import names
+from budget_otel.policy import Policy
+from budget_otel.repeats import Fingerprinter
+from budget_otel.usage import TOOL, plain
+
+MAX_UNWRAPPED = 2_000
+
+
+class Tool:
+    def __init__(
+        self,
+        name: str,
+        policies: Sequence[Policy] = (),
+        price: int = 0,
+        function: Callable[..., Any] | None = None,
+    ) -> None:
+        self.name = name
+        self.key = "tool", name
+        self.policies = policies
+        self.amounts = {"tool_calls": 1, **({"usd": price} if price else {}), TOOL + name: 1}
+        self.cost = plain("usd", price)
+        self.counts_repeats = any(policy.repeats is not None for policy in policies)
+        self.fingerprint = Fingerprinter(name, function)
+        self.span_name = f"execute_tool {name}"
+
+    def with_policies(self, more: Sequence[Policy]) -> "Tool":
+        if not more:
+            return self
+        tool = copy.copy(self)
+        tool.policies = *self.policies, *more
+        tool.counts_repeats |= any(policy.repeats is not None for policy in more)
+        return tool
+
+
+_unwrapped: dict[str, Tool] = {}
+
+
+def tool_named(name: str, policies: Iterable[Policy]) -> Tool:
+    """A tool that only a framework or a span names. A caller can invent names, so their number is bounded."""
+    name = names.tidy(name)
+    if name not in _unwrapped:
+        if len(_unwrapped) >= MAX_UNWRAPPED:
+            tool = Tool(name)
+            if not any(TOOL + name in policy._limits for policy in policies):
+                tool.amounts = {"tool_calls": 1, TOOL + names.OVERFLOW: 1}
+            return tool
+        _unwrapped[name] = Tool(name)
+        names.know(name)
+    return _unwrapped[name]

@@ -1,0 +1,192 @@
+"""One suite for every adapter. A test module subclasses it, and gives it a `harness` fixture.
+
+A harness has `ask(tools, *budgets, **options)`, which runs an agent and returns its answer.
+"""
+
+import json
+import logging
+from decimal import Decimal
+
+import pytest
+from pydantic import BaseModel
+
+from budget_otel import Budget, BudgetExceeded, current_run, setup, traced_budget
+from examples.scripted_model import ANSWER, Reply
+from tests.support import eventually, holds
+from tests.support.clients import bill
+
+RATES = {"input_mtok": 1, "output_mtok": 10, "cache_read_mtok": "0.1", "cache_write_mtok": 2}
+
+
+class Answer(BaseModel):
+    text: str
+
+
+def make(name="search", wrap=None):
+    ran = []
+
+    def function(query: str) -> str:
+        ran.append(query)
+        return "found"
+
+    function.__name__, function.__doc__ = name, "Look something up."
+    return (wrap(function) if wrap else function), ran
+
+
+def wants(times, name="search", **options):
+    return Reply(tools=[(name, {"query": str(n)}) for n in range(times)], **options)
+
+
+def cap_of(request):
+    return (
+        request.get("max_tokens") or request.get("max_completion_tokens") or request.get("max_output_tokens")
+    )
+
+
+def tracebacks(caplog):
+    return [record for record in caplog.records if record.exc_info or record.levelno >= logging.ERROR]
+
+
+class Scenarios:
+    @pytest.fixture(autouse=True)
+    def priced(self, seen):
+        setup(prices={"claude-haiku-4-5": RATES, "gpt-4o": RATES})
+
+    @pytest.mark.parametrize("wrap", [None, traced_budget], ids=["bare", "decorated"])
+    def test_a_limit_ends_the_run_with_an_answer(self, harness, model, seen, caplog, wrap):
+        model.script, (search, ran) = wants(4), make(wrap=wrap)
+        with Budget("q", tool_calls=2).run() as run:
+            assert harness.ask([search]) == ANSWER
+        assert (len(ran), len(model.requests), run.used.model_calls, run.cut_short) == (2, 2, 2, True)
+        sent = json.dumps(model.requests[1])
+        assert (
+            sent.count(json.dumps(run.refusals[0].message)) + sent.count(harness.quoted(run.refusals[0])) >= 2
+        )
+        assert (tracebacks(caplog), run.id in str(model.headers)) == ([], False)
+        assert seen.metric("budget_calls_total", kind="tool") == 4
+        assert seen.metric("budget_refusals_total") == len(seen.events("budget.refused")) == 2
+
+    @pytest.mark.parametrize("instrumented", [False, True])
+    @pytest.mark.parametrize("budgeted_client", [False, True])
+    def test_usage_equals_the_bill_and_each_call_has_one_span(
+        self, harness, model, seen, instrumented, budgeted_client
+    ):
+        usage = {"input_tokens": 900, "cache_read": 500, "output_tokens": 40}
+        model.script = [wants(2, **usage), Reply(**usage)]
+        with Budget("q", usd=5, seconds=60).run() as run:
+            harness.ask(
+                [make(wrap=traced_budget)[0]], instrumented=instrumented, budgeted_client=budgeted_client
+            )
+        used = run.used
+        assert (used.model_calls, used.tool_calls, used.tokens, used.usd) == (2, 2, 1880, bill(model))
+        assert (
+            sum(span.attributes.get("gen_ai.operation.name") == "execute_tool" for span in seen.spans()) == 2
+        )
+        assert (holds(run), run.cut_short, seen.metric("budget_unmetered_calls_total")) == ([], False, 0)
+
+    @pytest.mark.parametrize("budgeted_client", [False, True])
+    def test_requests_are_clamped_and_the_last_has_tools_off(self, harness, model, budgeted_client):
+        model.script, (search, ran) = wants(1), make()
+        with Budget("q", model_calls=3, output_tokens=2000).run() as run:
+            assert harness.ask([search], budgeted_client=budgeted_client) == ANSWER
+        assert ([cap_of(request) for request in model.requests], len(ran)) == ([2000, 1980, 1960], 2)
+        assert run.cut_short
+
+    def test_parallel_tools_sets_the_providers_flag(self, harness, model):
+        with Budget("q", parallel_tools=False).run():
+            harness.ask([make()[0]])
+        (request,) = model.requests
+        assert (
+            request.get("parallel_tool_calls") is False or request["tool_choice"]["disable_parallel_tool_use"]
+        )
+
+    def test_a_decorators_own_budget_and_price_apply_once(self, harness, model, caplog, seen):
+        model.script = [wants(3), Reply()]
+        search, ran = make(wrap=traced_budget(Budget("own", tool_calls=2), usd=1))
+        with Budget("q").run() as run:
+            harness.ask([search])
+        assert (len(ran), run.used.tool_calls, run.used.usd - bill(model)) == (2, 2, Decimal(2))
+        assert [
+            seen.metric("budget_calls_total", kind="tool", outcome=o) for o in ("charged", "refused")
+        ] == [2, 1]
+        assert ("Do not call this tool again" in json.dumps(model.requests[1]), tracebacks(caplog)) == (
+            True,
+            [],
+        )
+
+    def test_repeats_are_judged_by_the_models_arguments(self, harness, model):
+        model.script, (search, ran) = wants(1), make()
+        with Budget("q", repeats=1).run():
+            assert harness.ask([search]) == ANSWER
+        assert (len(ran), len(model.requests)) == (1, 4)
+
+    def test_a_refusal_inside_a_tool_reaches_the_model(self, harness, model, caplog):
+        model.script, (helper, _) = wants(1), make("helper", traced_budget)
+
+        def search(query: str) -> str:
+            """Look something up."""
+            return helper(query)
+
+        with Budget("q", tool_calls=1).run():
+            assert harness.ask([search]) == ANSWER
+        assert ("allows 1 tool call" in json.dumps(model.requests[1]), tracebacks(caplog)) == (True, [])
+
+    def test_given_budgets_each_invocation_is_a_run(self, harness, model, seen):
+        model.script, (search, ran), budget = wants(4), make(), Budget("given", tool_calls=2)
+        agent = harness.build([search], budget)
+        assert [harness.run(agent) for _ in range(2)] == [ANSWER] * 2
+        assert (len(ran), len(model.requests), current_run()) == (4, 4, None)
+        eventually(lambda: seen.metric("budget_runs_total", outcome="cut_short") == 2)
+        assert (seen.metric("budget_active_runs"), budget.used.tool_calls) == (0, 2)
+
+    @pytest.mark.parametrize("limit", [{"tool_calls": 3}, {"model_calls": 3}])
+    def test_a_sub_agent_that_exhausts_the_root_budget_ends_the_parent(self, harness, model, limit):
+        model.script, (search, ran) = Reply(tools=[("helper", harness.delegation), *wants(2).tools]), make()
+        with Budget("q", tokens=10**6, **limit).run() as run:
+            if "model_calls" in limit:
+                with pytest.raises(BudgetExceeded, match="3 model calls"):
+                    harness.ask([], sub_tools=[search])
+            else:
+                assert harness.ask([], sub_tools=[search]) == ANSWER
+        assert (len(ran), holds(run), run.cut_short) == (2, [], True)
+        assert run.used.model_calls == len(model.requests) == limit.get("model_calls", 5)
+
+    def test_the_frameworks_retries_do_not_repeat_a_refusal(self, harness, model, seen):
+        model.script, (search, ran) = wants(3), make(wrap=traced_budget)
+        with Budget("q", tool_calls=1).run() as run:
+            assert harness.ask([search], retries=True) == ANSWER
+        assert (len(ran), run.used.tool_calls, len(run.refusals)) == (1, 1, 2)
+        with Budget("q", model_calls=0).run() as run, pytest.raises(BudgetExceeded):
+            harness.ask([search], retries=True)
+        assert (len(run.refusals), len(model.requests)) == (1, 2)
+
+    def test_a_request_is_unchanged_when_no_limit_binds(self, harness, model):
+        harness.ask([make()[0]], adapter=False)
+        with Budget("q", tool_calls=9).run():
+            harness.ask([make(wrap=traced_budget)[0]])
+        plain, charged = ({**request, "stream_options": None} for request in model.requests)
+        assert plain == charged
+
+    def test_a_slow_model_meets_the_deadline(self, harness, model):
+        agent = harness.build([make()[0]])
+        model.script = Reply(delay=3)
+        with (
+            Budget("q", seconds=0.4, tokens=10**6).run() as run,
+            pytest.raises(BudgetExceeded, match="seconds"),
+        ):
+            harness.run(agent)
+        eventually(lambda: not holds(run))
+
+
+class Harness:
+    delegation = {"query": "go"}  # noqa: RUF012
+
+    def __init__(self, model, provider, mode):
+        self.model, self.provider, self.mode = model, provider, mode
+
+    def ask(self, *args, **options):
+        return self.run(self.build(*args, **options))
+
+    def quoted(self, refusal):
+        """The text as it looks if the framework puts it in a JSON object of its own."""
+        return json.dumps(json.dumps(refusal.message))[1:-1]

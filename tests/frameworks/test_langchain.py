@@ -1,0 +1,136 @@
+import asyncio
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelRetryMiddleware, ToolRetryMiddleware
+from langchain.agents.structured_output import ToolStrategy
+from langchain.tools import ToolRuntime
+from langchain_anthropic import ChatAnthropic
+from langchain_core.messages import AIMessage
+from langchain_openai import ChatOpenAI
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.types import Command
+
+from budget_otel import Budget, traced_budget
+from budget_otel.integrations.langchain import BudgetMiddleware
+from examples.scripted_model import ANSWER, Reply
+from tests.frameworks.scenarios import Answer, Harness, Scenarios, make, wants
+from tests.support.clients import Chat, Messages
+
+QUESTION = {"messages": [("user", "hi")]}
+
+
+class LangChain(Harness):
+    def chat(self, budgeted_client=False):
+        options = {"base_url": self.model.url, "api_key": "test", "default_headers": {"Connection": "close"}}
+        if self.provider == "anthropic":
+            chat, api = (
+                ChatAnthropic(model="claude-haiku-4-5", max_tokens=4096, **options),
+                Messages(self.model),
+            )
+            if budgeted_client:
+                vars(chat).update(_client=api.sync, _async_client=api.aio)
+            return chat
+        api = Chat(self.model, budgeted_client)
+        clients = {"root_client": api.sync, "root_async_client": api.aio}
+        clients |= {"client": api.sync.chat.completions, "async_client": api.aio.chat.completions}
+        return ChatOpenAI(model="gpt-4o", **options, **clients)
+
+    def build(self, tools, *budgets, sub_tools=None, retries=False, adapter=True, budgeted_client=False, **_):
+        if sub_tools:
+            sub_agent = self.build(sub_tools)
+
+            def helper(query: str) -> str:
+                """Ask a helper."""
+                return sub_agent.invoke(QUESTION)["messages"][-1].text
+
+            tools = [helper]
+        retry = [ModelRetryMiddleware(initial_delay=0), ToolRetryMiddleware(initial_delay=0)] * retries
+        middleware = [*retry[:1], *[BudgetMiddleware(*budgets)] * adapter, *retry[1:]]
+        return create_agent(self.chat(budgeted_client), tools, middleware=middleware)
+
+    def run(self, agent):
+        if self.mode == "stream":
+            *_, state = (
+                item
+                for mode, item in agent.stream(QUESTION, stream_mode=["messages", "values"])
+                if mode == "values"
+            )
+        else:
+            state = agent.invoke(QUESTION) if self.mode == "sync" else asyncio.run(agent.ainvoke(QUESTION))
+        return state["messages"][-1].text
+
+
+class TestScenarios(Scenarios):
+    @pytest.fixture(
+        params=["anthropic sync", "anthropic async", "anthropic stream", "openai sync", "openai stream"]
+    )
+    def harness(self, request, model):
+        return LangChain(model, *request.param.split())
+
+
+@pytest.fixture
+def chat(model):
+    return LangChain(model, "openai", "sync").chat()
+
+
+def test_structured_output_is_no_tool_call_and_survives_the_last_answer(model, chat):
+    model.script = lambda body: (
+        wants(2) if len(body["tools"]) > 1 else Reply(tools=[("Answer", {"text": "done"})])
+    )
+    agent = create_agent(
+        chat, [make()[0]], middleware=[BudgetMiddleware()], response_format=ToolStrategy(Answer)
+    )
+    with Budget("q", tool_calls=1).run() as run:
+        assert agent.invoke(QUESTION)["structured_response"] == Answer(text="done")
+    assert run.used.per_tool == {"search": 1}
+
+
+def test_an_injected_runtime_is_still_injected(model, chat):
+    @traced_budget
+    def search(query: str, runtime: ToolRuntime) -> str:
+        """Look something up."""
+        return runtime.tool_call_id
+
+    model.script = [wants(1), Reply()]
+    with Budget("q").run():
+        messages = create_agent(chat, [search], middleware=[BudgetMiddleware()]).invoke(QUESTION)["messages"]
+    assert messages[2].content == "id_1_0"
+    assert list(model.requests[0]["tools"][0]["function"]["parameters"]["properties"]) == ["query"]
+
+
+def test_overlapping_invocations_have_runs_of_their_own(model, chat):
+    model.script, (search, ran) = wants(3, delay=0.02), make()
+    agent = create_agent(chat, [search], middleware=[BudgetMiddleware(Budget("q", tool_calls=2))])
+    with ThreadPoolExecutor(8) as pool:
+        assert {state["messages"][-1].text for state in pool.map(agent.invoke, [QUESTION] * 8)} == {ANSWER}
+    assert len(ran) == 16
+
+
+def test_an_invocation_that_resumes_or_fails_has_a_run_that_closes(model, chat, seen):
+    model.script, (search, ran) = [wants(2), Reply(status=400)], make()
+    middleware = [BudgetMiddleware(Budget("q", tool_calls=1)), HumanInTheLoopMiddleware({"search": True})]
+    agent, config = (
+        create_agent(chat, [search], middleware=middleware, checkpointer=InMemorySaver()),
+        {"thread_id": "1"},
+    )
+    agent.invoke(QUESTION, {"configurable": config})
+    with pytest.raises(Exception, match="400"):
+        agent.invoke(Command(resume={"decisions": [{"type": "approve"}] * 2}), {"configurable": config})
+    for _ in range(3):
+        gc.collect()
+    assert (len(ran), seen.metric("budget_runs_total"), seen.metric("budget_active_runs")) == (1, 2, 0)
+
+
+def test_a_bare_tool_node_takes_the_same_hooks():
+    (search, ran), hooks = make(), BudgetMiddleware()
+    node = ToolNode([search], wrap_tool_call=hooks.wrap_tool_call, awrap_tool_call=hooks.awrap_tool_call)
+    graph = StateGraph(MessagesState).add_node("tools", node).set_entry_point("tools").compile()
+    calls = [{"name": "search", "args": {"query": str(n)}, "id": str(n)} for n in range(3)]
+    with Budget("q", tool_calls=2).run():
+        results = graph.invoke({"messages": [AIMessage("", tool_calls=calls)]})["messages"][1:]
+    assert (len(ran), sorted(result.status for result in results)) == (2, ["error", "success", "success"])

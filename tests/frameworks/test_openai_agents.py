@@ -1,0 +1,96 @@
+import asyncio
+
+import agents
+import pytest
+from agents import Agent, RunConfig, RunContextWrapper, Runner, function_tool
+
+from budget_otel import Budget, traced_budget
+from budget_otel.integrations.openai_agents import budgeted
+from examples.scripted_model import ANSWER, Reply
+from tests.frameworks.scenarios import Harness, Scenarios, make, wants
+from tests.support.clients import Chat
+
+
+class Agents(Harness):
+    delegation = {"input": "go"}  # noqa: RUF012
+
+    def chat(self, budgeted_client=False):
+        kind = agents.OpenAIChatCompletionsModel if self.provider == "chat" else agents.OpenAIResponsesModel
+        return kind("gpt-4o", Chat(self.model, budgeted_client).aio)
+
+    def build(self, tools, *budgets, sub_tools=None, retries=False, adapter=True, budgeted_client=False, **_):
+        tools = [function_tool(tool) for tool in tools]
+        if sub_tools:
+            tools = [self.build(sub_tools, adapter=False).as_tool("helper", "Ask a helper.")]
+        retry = agents.ModelRetrySettings(max_retries=2, policy=agents.retry_policies.network_error())
+        settings = agents.ModelSettings(retry=retry if retries else None)
+        agent = Agent("agent", model=self.chat(budgeted_client), tools=tools, model_settings=settings)
+        return budgeted(agent, *budgets) if adapter else agent
+
+    def run(self, agent):
+        async def stream():
+            result = Runner.run_streamed(agent, "hi")
+            async for _ in result.stream_events():
+                pass
+            return result
+
+        if self.mode == "sync":
+            return Runner.run_sync(agent, "hi").final_output
+        return asyncio.run(stream() if self.mode == "stream" else Runner.run(agent, "hi")).final_output
+
+
+class TestScenarios(Scenarios):
+    @pytest.fixture(
+        params=["responses sync", "responses async", "responses stream", "chat async", "chat stream"]
+    )
+    def harness(self, request, model):
+        return Agents(model, *request.param.split())
+
+
+@pytest.fixture
+def chat(model):
+    return Agents(model, "responses", "sync").chat()
+
+
+def test_a_handoff_and_a_run_configs_provider_are_covered(model):
+    search, ran = make()
+    model.script = [Reply(tools=[("transfer_to_expert", {})]), wants(3)]
+    expert = Agent("expert", model="gpt-4o", tools=[function_tool(search)])
+    config = RunConfig(model_provider=agents.OpenAIProvider(openai_client=Chat(model, wrap=False).aio))
+    with Budget("q", tool_calls=2).run() as run:
+        result = Runner.run_sync(
+            budgeted(Agent("triage", model="gpt-4o", handoffs=[expert])), "hi", run_config=config
+        )
+    assert (result.final_output, len(ran), run.used.model_calls) == (ANSWER, 2, 3)
+
+
+def test_a_model_class_that_is_defined_later_is_covered(model, chat):
+    class Relay(agents.Model):
+        async def get_response(self, *args, **kwargs):
+            return await chat.get_response(*args, **kwargs)
+
+        def stream_response(self, *args, **kwargs):
+            raise NotImplementedError
+
+    with Budget("q", usd=5).run() as run:
+        Runner.run_sync(budgeted(Agent("agent", model=Relay())), "hi")
+    assert (run.used.model_calls, run.used.tokens) == (1, 30)
+
+
+def test_an_injected_context_is_still_injected(model, chat):
+    @function_tool
+    @traced_budget
+    def search(ctx: RunContextWrapper[str], query: str) -> str:
+        return ctx.context
+
+    model.script = [wants(1), Reply()]
+    Runner.run_sync(budgeted(Agent("agent", model=chat, tools=[search]), Budget("q")), "hi", context="db")
+    assert list(model.requests[0]["tools"][0]["parameters"]["properties"]) == ["query"]
+    assert model.requests[1]["input"][-1]["output"] == "db"
+
+
+def test_an_agent_that_is_not_budgeted_is_left_alone(model, chat):
+    agent = Agent("agent", model=chat)
+    budgeted(agent)
+    with Budget("q", model_calls=0).run():
+        assert Runner.run_sync(agent, "hi").final_output == ANSWER

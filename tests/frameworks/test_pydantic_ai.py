@@ -1,0 +1,99 @@
+import asyncio
+
+import pytest
+from pydantic_ai import Agent, BinaryContent, RunContext
+from pydantic_ai.capabilities import Instrumentation
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from budget_otel import Budget, BudgetExceeded, traced_budget
+from budget_otel.integrations.pydantic_ai import BudgetCapability
+from examples.scripted_model import Reply
+from tests.frameworks.scenarios import Answer, Harness, Scenarios, make, wants
+from tests.support.clients import Chat, Messages
+
+
+class PydanticAI(Harness):
+    def chat(self, budgeted_client=False):
+        if self.provider == "anthropic":
+            provider = AnthropicProvider(anthropic_client=Messages(self.model, budgeted_client).aio)
+            return AnthropicModel("claude-haiku-4-5", provider=provider)
+        kind = OpenAIChatModel if self.provider == "chat" else OpenAIResponsesModel
+        return kind("gpt-4o", provider=OpenAIProvider(openai_client=Chat(self.model, budgeted_client).aio))
+
+    def build(
+        self,
+        tools,
+        *budgets,
+        sub_tools=None,
+        retries=False,
+        adapter=True,
+        budgeted_client=False,
+        instrumented=False,
+    ):
+        if sub_tools:
+            sub_agent = self.build(sub_tools)
+
+            async def helper(query: str) -> str:
+                return (await sub_agent.run(query)).output
+
+            tools = [helper]
+        capabilities = [BudgetCapability(*budgets)] * adapter + [Instrumentation()] * instrumented
+        return Agent(
+            self.chat(budgeted_client), tools=tools, capabilities=capabilities, retries=3 if retries else 0
+        )
+
+    def run(self, agent):
+        async def stream():
+            async with agent.run_stream("hi") as result:
+                return await result.get_output()
+
+        if self.mode == "sync":
+            return agent.run_sync("hi").output
+        return asyncio.run(stream()) if self.mode == "stream" else asyncio.run(agent.run("hi")).output
+
+
+class TestScenarios(Scenarios):
+    @pytest.fixture(
+        params=["anthropic async", "anthropic stream", "chat sync", "chat stream", "responses async"]
+    )
+    def harness(self, request, model):
+        return PydanticAI(model, *request.param.split())
+
+
+@pytest.fixture
+def chat(model):
+    return PydanticAI(model, "chat", "sync").chat()
+
+
+def test_structured_output_is_no_tool_call_and_survives_the_last_answer(model, chat):
+    model.script = [wants(2), Reply(tools=[*wants(1).tools, ("final_result", {"text": "done"})])]
+    agent = Agent(chat, tools=[make()[0]], output_type=Answer, capabilities=[BudgetCapability()])
+    with Budget("q", tool_calls=1).run() as run:
+        assert agent.run_sync("hi").output == Answer(text="done")
+    assert (run.used.per_tool, len(run.refusals)) == ({"search": 1}, 1)
+
+
+@pytest.mark.parametrize("capabilities", [[], [BudgetCapability()]])
+def test_an_injected_context_is_still_injected_and_hides_no_repeat(model, chat, capabilities):
+    seen_deps = []
+
+    @traced_budget
+    def search(ctx: RunContext[str], query: str) -> str:
+        seen_deps.append(ctx.deps)
+        return "found"
+
+    model.script = [wants(1), wants(1), Reply()]
+    with Budget("q", repeats=1, shadow=True).run() as run:
+        Agent(chat, tools=[search], deps_type=str, capabilities=capabilities).run_sync("hi", deps="db")
+    assert (seen_deps, [refusal.limit for refusal in run.refusals]) == (["db", "db"], ["repeats"])
+    assert list(model.requests[0]["tools"][0]["function"]["parameters"]["properties"]) == ["query"]
+
+
+def test_a_long_prompt_is_estimated_as_text_and_an_image_is_not(chat):
+    agent = Agent(chat, capabilities=[BudgetCapability(Budget("q", input_tokens=60_000))])
+    assert agent.run_sync(["hi", BinaryContent(bytes(10**6), media_type="image/png")]).output
+    with pytest.raises(BudgetExceeded, match="input_tokens"):
+        agent.run_sync("word " * 100_000)
