@@ -92,6 +92,8 @@ class Run:
         self._counts_repeats: bool = policy.repeats is not None or bool(parent and parent._counts_repeats)
         self._refusals: list[Refusal] = []
         self._turns = Turns()
+        #: The ids and names of tool calls that were charged, and then paused for a person.
+        self._paused: set[tuple[str | None, str]] = set()
         self._unfinished: set[Unfinished] = set()
         self._meter = metrics.active.budget(policy)
         self._tracer = spans.tracer()

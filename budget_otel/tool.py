@@ -29,6 +29,14 @@ class Tool:
         self.fingerprint = Fingerprinter(name, function)
         self.span_name = f"execute_tool {name}"
 
+    def also_named(self, name: str, policies: Iterable[Policy]) -> "Tool":
+        """This tool under the name that a framework gives it, if a `per_tool` limit uses that name."""
+        if name == self.name or not any(TOOL + name in each._limits for each in (*policies, *self.policies)):
+            return self
+        tool = copy.copy(self)
+        tool.name, tool.key, tool.amounts = name, ("tool", name), {**self.amounts, TOOL + name: 1}
+        return tool
+
     def with_policies(self, more: Sequence[Policy]) -> "Tool":
         if not more:
             return self

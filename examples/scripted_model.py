@@ -87,7 +87,10 @@ class Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        data = self.rfile.read(size := int(self.headers["Content-Length"]))
+        if len(data) < size:
+            raise ConnectionResetError("the request was cancelled")
+        body = json.loads(data)
         endpoint = self.path.partition("?")[0].rpartition("/")[2]
         if endpoint not in FORMATS:
             return self.send(200, {"input_tokens": 1})

@@ -26,9 +26,10 @@ class HostedRequest(ModelCall):
         *,
         mixin: type[Exception] | None = None,
         policies: Sequence[Policy] = (),
+        read_error: Callable[[BaseException], Spend | None] | None = None,
     ) -> None:
         super().__init__(context, layer, ask, policies=policies)
-        self.read, self.mixin = read, mixin
+        self.read, self.read_error, self.mixin = read, read_error, mixin
         self._spend: Spend | None = None
         self._received = 0
 
@@ -53,6 +54,8 @@ class HostedRequest(ModelCall):
         if self.admitted and self.request.in_flight:
             if result is not None:
                 self.yielded(result)
+            elif error is not None and self.read_error is not None:
+                self._spend = self._spend or self.read_error(error)
             if self._spend is not None:
                 self.report(self._spend)
             elif self._received:

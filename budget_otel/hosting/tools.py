@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opentelemetry.context import Context, get_current, set_value
+from opentelemetry.context import get_current, set_value
 from opentelemetry.trace import Span
 
 from budget_otel import gate, names
 from budget_otel.activity import Args, Kwargs
 from budget_otel.call import HOST, ToolCall
-from budget_otel.context import bound
+from budget_otel.context import bound, run_in
 from budget_otel.policy import Policy
 from budget_otel.refusal import BudgetExceeded
 from budget_otel.run import Run
@@ -34,22 +34,35 @@ class HostedCall(ToolCall):
         *,
         mixin: type[Exception] | None = None,
         policies: Sequence[Policy] = (),
-        context: Context | None = None,
+        call_id: str | None = None,
+        pauses: tuple[type[BaseException], ...] = (),
     ) -> None:
-        """Refusals within the call are also instances of `mixin`, the framework's way to let one through."""
-        context = get_current() if context is None else context
-        wrapped: Tool | None = getattr(function, names.MARK, None)
-        run = bound(context)
-        tool = wrapped or tool_named(
-            name, (*policies, *(each.policy for each in (run._accounts if run else ())))
+        """Refusals within the call are also instances of `mixin`, the framework's way to let one through.
+
+        A call that ends in one of `pauses` waits for a person. It is not charged again when it resumes.
+        """
+        context, self.framework_name = get_current(), names.tidy(name)
+        run, self.wrapped = bound(context), getattr(function, names.MARK, None)
+        every = *policies, *(each.policy for each in (run._accounts if run else ()))
+        tool = (
+            self.wrapped.also_named(self.framework_name, every) if self.wrapped else tool_named(name, every)
         )
         super().__init__(tool.with_policies(policies), context, (), arguments)
-        self.wrapped, self.mixin, self.ridden = wrapped, mixin, False
-        self.framework_name = names.tidy(name)
+        self.mixin, self.call_id, self.pauses, self.ridden = mixin, call_id, pauses, False
 
     def start(self) -> None:
-        self.context = set_value(HOST, None, self.context)
-        super().start()
+        outer: Any = self.context.get(HOST)
+        run = run_in(self.context)
+        identity = self.call_id, self.framework_name
+        if self.call_id and outer and (outer.call_id, outer.framework_name, outer.run) == (*identity, run):
+            self.run, self.accounts = outer.run, ()  # A second adapter sees the same call.
+            return
+        if run is not None and identity in (paused := run._home()._paused):
+            paused.discard(identity)
+            self.run, self.accounts = run, run._accounts
+        else:
+            self.context = set_value(HOST, None, self.context)
+            super().start()
         self.timed = self.accounts
         self.context = set_value(HOST, self, self.context)
 
@@ -92,6 +105,8 @@ class HostedCall(ToolCall):
             self._refuse(new)
 
     def finish(self, error: BaseException | None, result: object = None) -> None:
+        if isinstance(error, self.pauses):
+            self.run._home()._paused.add((self.call_id, self.framework_name))
         if hasattr(self, "admitted"):
             super()._count(self.admitted)
         super().finish(error)

@@ -21,12 +21,18 @@ from budget_otel.waiting import in_thread
 with needs_extra("langchain"):
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
     from langchain_core.exceptions import ModelError
+    from langchain_core.language_models import BaseChatModel
     from langchain_core.messages import ToolMessage
+    from langgraph.errors import GraphInterrupt
 
 __all__ = ["BudgetMiddleware"]
 
-_CAPS = ("max_tokens", "max_output_tokens", "num_predict")
+_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
 _TOOLS_OFF = {"anthropic": {"type": "none"}, "openai": "none"}
+
+
+class _Uncappable(RuntimeError):
+    status_code = 400  # It was never sent, so it spent nothing.
 
 
 class BudgetMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -37,6 +43,13 @@ class BudgetMiddleware(AgentMiddleware[Any, Any, Any]):
         self.budgets = checked(budgets)
         self._invocations: dict[tuple[int, str], Invocation] = {}
         self._lock = threading.Lock()
+
+    @property
+    def name(self) -> str:
+        return "BudgetMiddleware"  # So LangChain rejects a second one, which would count everything again.
+
+    def __deepcopy__(self, memo: object) -> "BudgetMiddleware":
+        return self
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
         if request.tool is None:
@@ -64,8 +77,15 @@ class BudgetMiddleware(AgentMiddleware[Any, Any, Any]):
         with _sending(await self._invocation_async(request.runtime), request) as call:
             return await call.send_async(lambda: handler(_rewritten(request, call.grant)))
 
+    def before_agent(self, state: Any, runtime: Any) -> None:
+        self._abandon(_key(runtime))  # A sub-agent may be invoked again from the same place.
+
+    async def abefore_agent(self, state: Any, runtime: Any) -> None:
+        self.before_agent(state, runtime)
+
     def after_agent(self, state: Any, runtime: Any) -> None:
-        if invocation := self._invocations.pop(_key(runtime), None):
+        # Another middleware may yet send the agent round again, and then the closed runs still bind it.
+        if invocation := self._invocations.get(_key(runtime)):
             invocation.close()
 
     async def aafter_agent(self, state: Any, runtime: Any) -> None:
@@ -101,7 +121,10 @@ def _key(runtime: Any) -> tuple[int, str]:
 def _tool_call(request: ToolCallRequest) -> HostedCall:
     function = getattr(request.tool, "func", None) or getattr(request.tool, "coroutine", None)
     # The retry middlewares leave a ModelError alone.
-    return HostedCall(request.tool_call["name"], request.tool_call["args"], function, mixin=ModelError)
+    call = request.tool_call
+    return HostedCall(
+        call["name"], call["args"], function, mixin=ModelError, call_id=call["id"], pauses=(GraphInterrupt,)
+    )
 
 
 def _refused(request: ToolCallRequest, refusal: BudgetExceeded) -> ToolMessage:
@@ -112,7 +135,7 @@ def _refused(request: ToolCallRequest, refusal: BudgetExceeded) -> ToolMessage:
 @contextmanager
 def _sending(invocation: Invocation, request: ModelRequest[Any]) -> Iterator[HostedRequest]:
     model = request.model
-    name = getattr(model, "model_name", None) or getattr(model, "model", None)
+    settings = {**getattr(model, "kwargs", {}), **request.model_settings}
     messages = [request.system_message, *request.messages] if request.system_message else request.messages
     tools = [tool for tool in request.tools if not isinstance(tool, dict)]
 
@@ -121,14 +144,15 @@ def _sending(invocation: Invocation, request: ModelRequest[Any]) -> Iterator[Hos
         return [said, [[tool.name, tool.description, tool.args] for tool in tools]]
 
     ask = Ask(
-        Model(name, _provider(model)) if isinstance(name, str) else Model(),
+        _named(model),
         content,
         cap=next(
-            filter(None, (request.model_settings.get(cap) or getattr(model, cap, None) for cap in _CAPS)),
+            filter(None, (settings.get(cap) or getattr(model, cap, None) for cap in _CAPS)),
             None,
         ),
         has_tools=offered([tool.name for tool in tools]),
         may_call_tools=request.tool_choice in (None, "auto", "any", "required"),
+        fallbacks=[_named(each) for each in getattr(model, "fallbacks", ())],
     )
     invocation.error = None
     with invocation.entered():
@@ -142,19 +166,31 @@ def _sending(invocation: Invocation, request: ModelRequest[Any]) -> Iterator[Hos
             raise
 
 
+def _named(model: Any) -> Model:
+    name = getattr(model, "model_name", None) or getattr(model, "model", None)
+    return Model(name, _provider(model)) if isinstance(name, str) else Model()
+
+
 def _provider(model: Any) -> str | None:
-    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    return next((name for name in _TOOLS_OFF if f"langchain_{name}" in packages), None)
+    """Bound, fallback and configurable models pass attributes on to the model inside."""
+    return next((name for name in _TOOLS_OFF if f"{name}-chat" in getattr(model, "_llm_type", "")), None)
 
 
 def _rewritten(request: ModelRequest[Any], grant: Grant) -> ModelRequest[Any]:
     model, settings, provider = request.model, dict(request.model_settings), _provider(request.model)
     changes: dict[str, Any] = {}
     if grant.cap is not None:
-        fields: dict[str, Any] = {cap: grant.cap for cap in _CAPS if cap in type(model).model_fields}
-        if thinking := thinking_within(getattr(model, "thinking", None), grant.cap):
-            fields["thinking"] = thinking
-        changes["model"] = model.model_copy(update=fields)
+        fields = [cap for cap in _CAPS if cap in getattr(type(model), "model_fields", ())]
+        if provider:
+            settings["max_tokens"] = grant.cap
+            if thinking := thinking_within(getattr(model, "thinking", None), grant.cap):
+                settings["thinking"] = thinking
+        elif fields:
+            changes["model"] = model.model_copy(update=dict.fromkeys(fields, grant.cap))
+        else:
+            raise _Uncappable(
+                f"The budget must lower the output cap, but {type(model).__name__} has none of {_CAPS}"
+            )
         settings.update({cap: grant.cap for cap in _CAPS if cap in settings})
     if grant.tools_off:
         # With a response format the agent chooses `tool_choice`, and adds its output tools itself.
@@ -167,8 +203,12 @@ def _rewritten(request: ModelRequest[Any], grant: Grant) -> ModelRequest[Any]:
         settings["parallel_tool_calls"] = False
     if grant.timeout is not None and provider:
         settings["timeout"] = grant.timeout
-    if provider == "openai" and getattr(model, "stream_usage", None) is None:
-        changes["model"] = changes.get("model", model).model_copy(update={"stream_usage": True})
+    if (
+        provider == "openai"
+        and isinstance(model, BaseChatModel)
+        and getattr(model, "stream_usage", 0) is None
+    ):
+        changes["model"] = model.model_copy(update={"stream_usage": True})
     return request.override(**changes, model_settings=settings)
 
 

@@ -2,7 +2,7 @@
 
 The SDK's hooks cannot change a request, and reach neither a `RunConfig`'s model nor an agent that is
 used as a tool. So importing this wraps `Runner`'s entry points, `Agent.get_all_tools` and each `Model`.
-They act only within the run of a budgeted agent.
+They act only for a budgeted agent, or inside a run.
 """
 
 import copy
@@ -10,12 +10,14 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import wrapt
 from opentelemetry.context import attach, create_key, detach, get_current, set_value
 
 from budget_otel.budget import Budget
+from budget_otel.context import bound
 from budget_otel.extras import needs_extra
 from budget_otel.hosting.models import HostedRequest, offered
 from budget_otel.hosting.runs import Invocation, checked
@@ -44,7 +46,9 @@ def budgeted(agent: AgentT, *budgets: Budget) -> AgentT:
     if not isinstance(agent, agents.Agent):
         raise TypeError(f"budgeted takes an Agent, got {type(agent).__name__}")
     marked = copy.copy(agent)
-    setattr(marked, _BUDGETS, (*getattr(agent, _BUDGETS, ()), *checked(budgets)))
+    # On a class of its own, so that `clone` keeps the budgets.
+    mark = {_BUDGETS: (*getattr(agent, _BUDGETS, ()), *checked(budgets))}
+    marked.__class__ = type(type(agent).__name__, (type(agent),), mark)
     return marked
 
 
@@ -59,7 +63,8 @@ def _governed(runs: AbstractContextManager[None]) -> Iterator[None]:
 
 
 def _budgets_of(starting_agent: Any, *_args: Any, **_kwargs: Any) -> Any:
-    return getattr(starting_agent, _BUDGETS, None)
+    """The budgets to open, or `None` to leave the run alone. A later turn may start at any agent."""
+    return getattr(starting_agent, _BUDGETS, None if bound(get_current()) is None else ())
 
 
 async def _run(run: Any, _runner: Any, args: Any, kwargs: Any) -> Any:
@@ -92,7 +97,14 @@ def _run_streamed(run: Any, _runner: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-async def _get_all_tools(get: Any, _agent: Any, args: Any, kwargs: Any) -> Any:
+async def _get_all_tools(get: Any, agent: Any, args: Any, kwargs: Any) -> Any:
+    run = bound(get_current())
+    for budget in getattr(agent, _BUDGETS, ()):
+        if run is None or not any(each._policy == budget for each in run._outward()):
+            raise agents.UserError(
+                f"Agent {agent.name!r} was reached by a handoff, so no run of {budget.name!r} was opened. "
+                "Give that budget to the agent that the Runner starts with."
+            )
     tools = await get(*args, **kwargs)
     return [_charged(tool) for tool in tools] if _GOVERNED in get_current() else tools
 
@@ -131,7 +143,9 @@ def _instrument(kind: type) -> None:
         if _GOVERNED not in get_current():
             return method(*args, **kwargs)
         given = dict(zip(_REQUEST, args, strict=False)) | kwargs
-        request = HostedRequest(get_current(), kind.__qualname__, _ask(model, given), _read)
+        request = HostedRequest(
+            get_current(), kind.__qualname__, _ask(model, given), _read, read_error=_read_error
+        )
 
         def rewritten() -> Any:
             settings = _changed(given["model_settings"], request.grant)
@@ -189,6 +203,12 @@ def _read(item: Any) -> tuple[Spend | None, Any]:
     spend = Spend(usage.input_tokens, usage.output_tokens, next(cached), next(cached))
     spend.id = getattr(response, "response_id", None) or getattr(response, "id", None)
     return spend, None
+
+
+def _read_error(error: BaseException) -> Spend | None:
+    """The SDK raises for a reply that was cut off, and keeps its usage on the error."""
+    spend, _ = _read(SimpleNamespace(usage=getattr(error, "_terminal_usage", None)))
+    return spend
 
 
 def _descendants(kind: Any) -> set[type]:

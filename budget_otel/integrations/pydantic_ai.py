@@ -15,7 +15,15 @@ from budget_otel.models.spend import Model, Spend
 from budget_otel.refusal import BudgetExceeded
 
 with needs_extra("pydantic-ai"):
-    from pydantic_ai import BinaryContent, FileUrl, ImageUrl, ModelResponse, RunContext, ToolFailed
+    from pydantic_ai import (
+        ApprovalRequired,
+        BinaryContent,
+        FileUrl,
+        ImageUrl,
+        ModelResponse,
+        RunContext,
+        ToolFailed,
+    )
     from pydantic_ai.capabilities import AbstractCapability
     from pydantic_ai.models import ModelRequestContext
 
@@ -40,36 +48,34 @@ class BudgetCapability(AbstractCapability[Any]):
     async def wrap_tool_execute(
         self, ctx: RunContext[Any], *, call: Any, tool_def: Any, args: Any, handler: Any
     ) -> Any:
-        tool = (
-            ctx.tool_manager.tools.get(call.tool_name)
-            if ctx.tool_manager and ctx.tool_manager.tools
-            else None
-        )
-        function = getattr(
-            getattr(getattr(tool, "toolset", None), "tools", {}).get(call.tool_name), "function", None
-        )
+        tool: Any = (ctx.tool_manager.tools or {}).get(call.tool_name) if ctx.tool_manager else None
+        while hasattr(tool, "source_tool"):
+            tool = tool.source_tool
+        schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+        function, call_id = getattr(schema, "function", None), call.tool_call_id
         try:
-            return await HostedCall(call.tool_name, args, function).call_async(handler, (args,), {})
+            hosted = HostedCall(call.tool_name, args, function, call_id=call_id, pauses=(ApprovalRequired,))
+            return await hosted.call_async(handler, (args,), {})
         except BudgetExceeded as refusal:
             raise ToolFailed(str(refusal)) from None  # ModelRetry would end the run at the second refusal.
 
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> Any:
-        model = getattr(request_context.model, "models", [request_context.model])[
-            0
-        ]  # A fallback's first choice.
+        models = getattr(request_context.model, "models", [request_context.model])
+        model, (first, *fallbacks) = models[0], [Model(m.model_name, m.system, m.base_url) for m in models]
         settings: dict[str, Any] = {**(model.settings or {}), **(request_context.model_settings or {})}
         parameters = request_context.model_request_parameters
         choice = settings.get("tool_choice")
         ask = Ask(
-            Model(model.model_name, model.system, model.base_url),
+            first,
             lambda: _plain([request_context.messages, parameters.function_tools, parameters.output_tools]),
             cap=settings.get("max_tokens"),
             has_tools=offered([tool.name for tool in parameters.function_tools]),
             may_call_tools=choice not in ("none", []) and not (isinstance(choice, list) and len(choice) == 1),
+            fallbacks=fallbacks,
         )
-        request = HostedRequest(get_current(), "pydantic-ai adapter", ask, _read)
+        request = HostedRequest(get_current(), f"pydantic-ai {id(self)}", ask, _read)
 
         def send() -> Any:
             changed: Any = {**(request_context.model_settings or {}), **_changes(settings, request.grant)}

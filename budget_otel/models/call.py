@@ -272,7 +272,8 @@ class ModelCall(Call):
         request.open_layers -= 1
         if self.admitted:
             if request.in_flight:
-                unknown = error is None or _may_have_spent(error)
+                timed_out = self.refusal is not None and not self.refusal.shadow
+                unknown = error is None or timed_out or _may_have_spent(error)
                 self.report(
                     self.guess() if unknown else None, metered=not unknown, retryable=error is not None
                 )

@@ -49,6 +49,8 @@ class Ask:
     replies: int = 1
     embedding: bool = False
     streams: bool = False
+    #: The models that may answer in its place.
+    fallbacks: Sequence[Model] = ()
 
     @cached_property
     def input(self) -> estimate.Input:
@@ -86,20 +88,16 @@ class WorstCase:
     @classmethod
     def of(cls, ask: Ask, accounts: Sequence[Account]) -> "WorstCase":
         tokens, cache = ask.input
+        input_cost = output_rate = 0
         priced = [account for account in accounts if "usd" in account.limits]
-        rates = prices.rates(ask.model, tokens) if priced else None
-        if ask.model == Model():  # A layer further in may know the model, and hold its price.
-            rates = prices.Rates(0, 0, 0, 0, 0)
-        if rates is None and (strict := [account for account in priced if not account.shadow]):
-            raise RuntimeError(
-                f"No price is known for the model {ask.model.name!r}, so the usd limit of "
-                f"{strict[0].policy.name!r} could not hold. Give its dollars for a million tokens: "
-                f'setup(prices={{{ask.model.name!r}: {{"input_mtok": 3, "output_mtok": 15}}}})'
-            )
-        rates = rates or prices.ASSUMED
-        may_write = cache or ask.model.provider != "anthropic"  # Other providers cache unasked.
-        written = rates.cache_write_1h if cache == "1h" else rates.cache_write if may_write else 0
-        return cls(tokens, ask.replies, tokens * max(rates.input, written) + rates.request, rates.output)
+        # Of a model with no name, a layer further in may know the price.
+        for model in (ask.model, *ask.fallbacks) if priced and ask.model != Model() else ():
+            rates = prices.rates(model, tokens) or _assumed(model, priced)
+            may_write = cache or model.provider != "anthropic"  # Other providers cache unasked.
+            written = rates.cache_write_1h if cache == "1h" else rates.cache_write if may_write else 0
+            input_cost = max(input_cost, tokens * max(rates.input, written) + rates.request)
+            output_rate = max(output_rate, rates.output)
+        return cls(tokens, ask.replies, input_cost, output_rate)
 
     def amounts(self, cap: int) -> Amounts:
         return {name: -(-(fixed + each * cap) // MILLION) for name, (fixed, each) in self._lines.items()}
@@ -121,6 +119,17 @@ class WorstCase:
     def leaves_room_for_another(self, accounts: Sequence[Account], useful: int) -> bool:
         least = self.amounts(useful)
         return all(a.limits[name] - a.tally.used[name] >= 2 * least[name] for a, name in _enforced(accounts))
+
+
+def _assumed(model: Model, priced: Sequence[Account]) -> prices.Rates:
+    for account in priced:
+        if not account.shadow:
+            raise RuntimeError(
+                f"No price is known for the model {model.name!r}, so the usd limit of "
+                f"{account.policy.name!r} could not hold. Give its dollars for a million tokens: "
+                f'setup(prices={{{model.name!r}: {{"input_mtok": 3, "output_mtok": 15}}}})'
+            )
+    return prices.ASSUMED
 
 
 def _enforced(accounts: Sequence[Account]) -> Iterator[tuple[Account, str]]:

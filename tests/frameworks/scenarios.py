@@ -175,7 +175,7 @@ class Scenarios:
             pytest.raises(BudgetExceeded, match="seconds"),
         ):
             harness.run(agent)
-        eventually(lambda: not holds(run))
+        eventually(lambda: not holds(run) and run.used.output_tokens >= 256)
 
 
 class Harness:

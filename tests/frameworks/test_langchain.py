@@ -1,19 +1,25 @@
 import asyncio
+import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelRetryMiddleware, ToolRetryMiddleware
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    ModelRetryMiddleware,
+    ToolRetryMiddleware,
+    after_agent,
+)
 from langchain.agents.structured_output import ToolStrategy
-from langchain.tools import ToolRuntime
+from langchain.tools import ToolRuntime, tool
 from langchain_anthropic import ChatAnthropic
 from langchain_core.messages import AIMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from budget_otel import Budget, traced_budget
 from budget_otel.integrations.langchain import BudgetMiddleware
@@ -134,3 +140,49 @@ def test_a_bare_tool_node_takes_the_same_hooks():
     with Budget("q", tool_calls=2).run():
         results = graph.invoke({"messages": [AIMessage("", tool_calls=calls)]})["messages"][1:]
     assert (len(ran), sorted(result.status for result in results)) == (2, ["error", "success", "success"])
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda chat: chat.bind(temperature=0), lambda chat: chat.with_fallbacks([chat])]
+)
+def test_a_wrapped_model_is_clamped(model, chat, wrap):
+    middleware = copy.deepcopy([BudgetMiddleware(Budget("q", output_tokens=500))])
+    create_agent(wrap(chat), [make()[0]], middleware=middleware).invoke(QUESTION)
+    assert model.requests[0]["max_completion_tokens"] == 500
+
+
+def test_a_middleware_that_sends_the_agent_round_again_gets_no_new_allowance(model, chat):
+    again = after_agent(can_jump_to=["model"])(lambda state, runtime: {"jump_to": "model"})
+    agent = create_agent(chat, [], middleware=[again, BudgetMiddleware(Budget("q", model_calls=2))])
+    with pytest.raises(RuntimeError, match="2 model calls"):
+        agent.invoke(QUESTION)
+    assert len(model.requests) == 2
+
+
+def test_a_second_middleware_is_rejected(chat):
+    with pytest.raises(AssertionError, match="duplicate"):
+        create_agent(chat, [], middleware=[BudgetMiddleware(), type("Mine", (BudgetMiddleware,), {})()])
+
+
+def test_a_renamed_tool_answers_to_either_name(model, chat):
+    model.script, (function, ran) = [wants(3), Reply()], make("implementation", traced_budget)
+    for name in ("search", "implementation"):
+        model.requests.clear()
+        with Budget("q", per_tool={name: 1}).run() as run:
+            create_agent(chat, [tool("search")(function)], middleware=[BudgetMiddleware()]).invoke(QUESTION)
+        assert run.used.tool_calls == 1
+    assert len(ran) == 2
+
+
+def test_a_call_that_waits_for_a_person_is_charged_once(model, chat):
+    @traced_budget
+    def search(query: str) -> str:
+        """Look something up."""
+        return interrupt("May I?")
+
+    model.script, config = [wants(1), Reply()], {"configurable": {"thread_id": "1"}}
+    agent = create_agent(chat, [search], middleware=[BudgetMiddleware()], checkpointer=InMemorySaver())
+    with Budget("q", tool_calls=1).run() as run:
+        agent.invoke(QUESTION, config)
+        assert agent.invoke(Command(resume="yes"), config)["messages"][2].content == "yes"
+    assert run.used.tool_calls == 1

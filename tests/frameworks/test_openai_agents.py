@@ -89,8 +89,34 @@ def test_an_injected_context_is_still_injected(model, chat):
     assert model.requests[1]["input"][-1]["output"] == "db"
 
 
-def test_an_agent_that_is_not_budgeted_is_left_alone(model, chat):
+def test_an_agent_that_is_not_budgeted_is_left_alone_outside_a_run(model, chat, seen):
     agent = Agent("agent", model=chat)
-    budgeted(agent)
-    with Budget("q", model_calls=0).run():
-        assert Runner.run_sync(agent, "hi").final_output == ANSWER
+    budgeted(agent, Budget("q", model_calls=0))
+    assert (Runner.run_sync(agent, "hi").final_output, seen.metric("budget_unscoped_calls_total")) == (
+        ANSWER,
+        0,
+    )
+
+
+def test_a_clone_and_a_later_turns_agent_stay_limited(model, chat):
+    model.script, (search, ran) = wants(3), make()
+    agent = Agent("agent", model=chat, tools=[function_tool(search)])
+    Runner.run_sync(budgeted(agent, Budget("q", tool_calls=1)).clone(instructions="Be brief."), "hi")
+    with Budget("q", tool_calls=1).run():
+        Runner.run_sync(agent, "hi")
+    assert len(ran) == 2
+
+
+def test_a_budget_on_a_handoffs_target_is_an_error(model, chat):
+    model.script = Reply(tools=[("transfer_to_expert", {})])
+    expert = budgeted(Agent("expert", model=chat), Budget("expert", tool_calls=1))
+    with pytest.raises(agents.UserError, match="reached by a handoff"):
+        Runner.run_sync(budgeted(Agent("triage", model=chat, handoffs=[expert])), "hi")
+
+
+@pytest.mark.parametrize("mode", ["sync", "stream"])
+def test_a_reply_that_a_clamp_cut_off_is_charged_in_full(model, mode):
+    model.script = Reply(output_tokens=5000)
+    with Budget("q", output_tokens=2000).run() as run, pytest.raises(agents.ModelBehaviorError):
+        Agents(model, "responses", mode).ask([])
+    assert (run.used.output_tokens, run.cut_short) == (2000, True)

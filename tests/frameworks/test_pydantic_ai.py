@@ -1,9 +1,18 @@
 import asyncio
+from decimal import Decimal
 
 import pytest
-from pydantic_ai import Agent, BinaryContent, RunContext
+from pydantic_ai import (
+    Agent,
+    ApprovalRequired,
+    BinaryContent,
+    DeferredToolRequests,
+    FunctionToolset,
+    RunContext,
+)
 from pydantic_ai.capabilities import Instrumentation
 from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -97,3 +106,38 @@ def test_a_long_prompt_is_estimated_as_text_and_an_image_is_not(chat):
     assert agent.run_sync(["hi", BinaryContent(bytes(10**6), media_type="image/png")]).output
     with pytest.raises(BudgetExceeded, match="input_tokens"):
         agent.run_sync("word " * 100_000)
+
+
+def test_two_capabilities_and_a_renamed_tool_count_once(model, chat):
+    model.script, first, second = [wants(1, "p_search"), Reply()], Budget("first"), Budget("second")
+    toolset = FunctionToolset([make(wrap=traced_budget)[0]]).prefixed("p")
+    agent = Agent(chat, toolsets=[toolset], capabilities=[BudgetCapability(first)])
+    agent.run_sync("hi", capabilities=[BudgetCapability(second)])
+    assert [(each.used.tool_calls, each.used.model_calls, each.used.tokens) for each in (first, second)] == [
+        (1, 2, 60)
+    ] * 2
+
+
+def test_a_fallback_is_held_at_the_dearest_price(model, chat):
+    model.script = [Reply(status=400), Reply(output_tokens=15_000)]
+    cheap = OpenAIChatModel("gpt-4o-mini", provider=OpenAIProvider(openai_client=chat.client))
+    with Budget("q", usd="0.01").run() as run:
+        Agent(FallbackModel(cheap, chat), capabilities=[BudgetCapability()]).run_sync("hi")
+    assert Decimal("0.009") < run.used.usd <= Decimal("0.01")
+
+
+def test_a_call_that_waits_for_approval_is_charged_once(model, chat):
+    def search(ctx: RunContext[None], query: str) -> str:
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        return "approved"
+
+    model.script = [wants(1), Reply()]
+    agent = Agent(
+        chat, tools=[search], output_type=[str, DeferredToolRequests], capabilities=[BudgetCapability()]
+    )
+    with Budget("q", tool_calls=1).run() as run:
+        paused = agent.run_sync("hi")
+        approvals = paused.output.build_results(approve_all=True)
+        agent.run_sync(message_history=paused.all_messages(), deferred_tool_results=approvals)
+    assert (model.requests[1]["messages"][-1]["content"], run.used.tool_calls) == ("approved", 1)

@@ -260,6 +260,7 @@ def test_a_request_times_out_at_the_deadline(api, model, seen, mode, slow):
     with Budget("q", seconds=0.3, tokens=9000).run() as run, pytest.raises(BudgetExceeded, match="seconds"):
         api.whole(mode)
     assert (holds(run), len(run.refusals), len(seen.events("budget.refused"))) == ([], 1, 1)
+    assert run.used.input_tokens > 0
 
 
 def test_after_an_overrun_there_is_no_last_answer(api):

@@ -152,15 +152,21 @@ def test_a_run_that_is_opened_in_a_node_reaches_the_nodes_that_it_calls():
 
 
 def test_a_session_with_several_calls_is_one_run():
-    node = rt.function_node(make()[0], middleware=[BudgetMiddleware(Budget("nodes", tool_calls=1))])
+    limit = BudgetMiddleware(Budget("nodes", tool_calls=1))
+    node = rt.function_node(make()[0], middleware=[limit])
 
     async def main():
         with rt.Session():
+            assert limit.call_count == 0
             await rt.call(node, "a")
             with pytest.raises(BudgetExceeded):
                 await rt.call(node, "b")
+            assert limit.call_count == 1
+            limit.reset()
+            await rt.call(node, "c")
 
-    asyncio.run(main())
+    for _ in range(2):
+        asyncio.run(main())
 
 
 def test_a_model_that_does_not_use_litellm_is_counted_and_gets_a_last_answer(chat, monkeypatch):

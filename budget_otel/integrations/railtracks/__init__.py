@@ -32,12 +32,14 @@ class BudgetMiddleware(Middleware[Any, Any, Never]):
     @property
     def call_count(self) -> int:
         """The calls charged in the active flow; outside one, in the last that finished."""
-        return max((budget.call_count for budget in self.budgets), default=0)
+        with flows.inspected() as begun:
+            return max((budget.call_count for budget in self.budgets if begun), default=0)
 
     def reset(self) -> None:
         """Clear the accounts that `call_count` reads."""
-        for budget in self.budgets:
-            budget.reset()
+        with flows.inspected():
+            for budget in self.budgets:
+                budget.reset()
 
     def reset_all(self) -> None:
         """Clear the budgets' accounts in every flow of this process."""

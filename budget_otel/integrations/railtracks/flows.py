@@ -5,7 +5,8 @@ ends. So importing this wraps `Node.wrapped_invoke`, `Publisher.publish` and `Se
 """
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import railtracks
@@ -88,6 +89,19 @@ def current() -> Visit:
 def governed() -> Visit | None:
     visit: Any = get_current().get(_VISIT)
     return visit if visit is not None and visit.governed and visit.is_agent else None
+
+
+@contextmanager
+def inspected() -> Iterator[bool]:
+    """Enter the active session's run, which its own body is not in. Yields False before it has one."""
+    session = railtracks.session_id()
+    if session is None or bound(get_current()) is not None:
+        yield True
+    elif (flow := _flows.get(session)) and flow.invocation:
+        with flow.invocation.entered():
+            yield True
+    else:
+        yield False
 
 
 def _publish(publish: Any, _publisher: Any, args: Any, kwargs: Any) -> Any:
