@@ -1,9 +1,21 @@
-"""python -m tests.benchmarks [section ...]"""
+"""python -m tests.benchmarks [section ...]. It needs the `test` extra and the `benchmark` group."""
 
 import importlib
+import os
 import sys
 
-SECTIONS = {"untraced": "calls", "traced": "calls", "adapters": "adapters", "stores": "stores"}
+os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false")
+
+#: The module that each section's function is in.
+SECTIONS = {
+    "untraced": "calls",
+    "traced": "calls",
+    "process": "process",
+    "overshoot": "peers",
+    "adapters": "adapters",
+    "frameworks": "adapters",
+    "stores": "stores",
+}
 
 for section in sys.argv[1:] or SECTIONS:
     getattr(importlib.import_module(f"tests.benchmarks.{SECTIONS[section]}"), section)()

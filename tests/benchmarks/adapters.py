@@ -3,6 +3,7 @@
 import multiprocessing
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 from budget_otel import Budget
 from examples.scripted_model import Reply, ScriptedModel
@@ -17,6 +18,8 @@ SENTENCE = "Order 1001 left the Leeds depot on Friday, and the carrier expects i
 def serve(pipe):
     def script(body):
         model.requests.clear()
+        if body.get("tools") and "found" not in str(body):
+            return Reply(tools=[("search", {"query": str(n)}) for n in range(4)])
         return Reply("word ", chunks=10_000)
 
     with ScriptedModel(script) as model:
@@ -71,3 +74,29 @@ def read(create, request):
     reply = create(**request)
     for _ in reply if request.get("stream") else ():
         pass
+
+
+def frameworks():
+    from tests.frameworks.scenarios import make
+    from tests.frameworks.test_langchain import LangChain
+    from tests.frameworks.test_mcp import call, serving
+    from tests.frameworks.test_openai_agents import Agents
+    from tests.frameworks.test_pydantic_ai import PydanticAI
+
+    heading("Framework adapters: an agent's run of two requests and four tool calls")
+    search, _ = make()
+    with remote_model() as url:
+        model = SimpleNamespace(url=url)
+        harnesses = {
+            "LangChain": LangChain(model, "openai", "sync"),
+            "pydantic-ai": PydanticAI(model, "chat", "sync"),
+            "OpenAI Agents": Agents(model, "responses", "sync"),
+        }
+        for name, harness in harnesses.items():
+            ours, theirs = (
+                loop(harness.run, harness.build([search], adapter=each)) for each in (True, False)
+            )
+            compare(name, within(ROOMY.run, ours), "without the adapter", theirs, n=3)
+    charged, plain = serving(search), serving(search)
+    plain.middleware.pop()
+    compare("MCP, 20 calls", loop(call, charged, 20), "without the adapter", loop(call, plain, 20), n=1)

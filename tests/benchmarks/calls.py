@@ -8,7 +8,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 
 from budget_otel import Budget, BudgetExceeded, setup, traced_budget
-from tests.benchmarks import handwritten
+from tests.benchmarks import handwritten, peers
 from tests.benchmarks.timing import compare, heading, loop, within
 
 MANY = 10**9
@@ -39,6 +39,14 @@ def empty_run():
 def untraced():
     heading("No tracer provider")
     compare("Admitted call", ours, "hand-written limiter", by_hand(trace.get_tracer("hand")), 0.5)
+    compare(
+        "Admitted call",
+        ours,
+        "agentbudget, which has no telemetry",
+        peers.agentbudget_call(search),
+        n=20,
+        rounds=301,
+    )
 
 
 def traced():
@@ -46,6 +54,7 @@ def traced():
     plain = TracerProvider().get_tracer("plain")
     provider = TracerProvider()
     handle = setup(tracer_provider=provider)
+    compare("Admitted call", ours, "agentguard47, with its OTel sink", peers.agentguard_call(search), 1 / 2.2)
     compare("Admitted call", ours, "hand-written limiter", by_hand(plain), 0.85)
     compare("Admitted call", ours, "bare span", bare(plain))
     compare(

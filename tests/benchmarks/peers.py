@@ -1,0 +1,115 @@
+"""Other limiters, used as their documentation shows: their cost, and how far each overshoots a limit."""
+
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
+
+import agentbudget
+import agentguard
+from agentguard.instrument import trace_tool
+from agentguard.sinks.otel import OtelTraceSink
+from opentelemetry.sdk.trace import TracerProvider
+
+from budget_otel import Budget
+from examples.scripted_model import Reply, ScriptedModel
+from tests.benchmarks.timing import loop
+from tests.support.clients import Messages
+
+MODEL, CAP, REQUESTS = "claude-sonnet-4-5", 0.10, 32
+#: $0.02 at $3 and $15 for a million tokens.
+REPLY = Reply(input_tokens=10, output_tokens=1331, delay=0.3)
+
+
+def agentguard_call(function):
+    guard = agentguard.BudgetGuard(max_calls=10**9)
+    traced = trace_tool(agentguard.Tracer(OtelTraceSink(TracerProvider()), watermark=False))(function)
+
+    def call(*args):
+        guard.consume(calls=1)
+        return traced(*args)
+
+    return loop(call, "q")
+
+
+def agentbudget_call(function):
+    def work(n):
+        # Its loop detector scans the session's recent calls, so each round gets a new session.
+        with agentbudget.AgentBudget(10**6, max_repeated_calls=10**9).session() as session:
+            return loop(session.track_tool(cost=0)(function), "q")(n)
+
+    return work
+
+
+def at_once(request):
+    def attempt(_):
+        with contextlib.suppress(Exception):
+            request()
+
+    with ThreadPoolExecutor(REQUESTS) as pool:
+        list(pool.map(attempt, range(REQUESTS)))
+
+
+def ours(model):
+    api = Messages(model)
+    with Budget("question", usd=CAP).run():
+        at_once(lambda: api.ask(model=MODEL, cap=REPLY.output_tokens))
+
+
+def with_agentguard(model):
+    api, guard = Messages(model, wrap=False), agentguard.BudgetGuard(max_cost_usd=CAP)
+
+    def request():
+        guard.check()
+        api.ask(model=MODEL, cap=REPLY.output_tokens)
+        guard.consume(cost_usd=0.02)
+
+    at_once(request)
+
+
+def with_agentbudget(model):
+    api = Messages(model, wrap=False)
+
+    def request():
+        if not session.would_exceed(0.02):
+            session.wrap(api.ask(model=MODEL, cap=REPLY.output_tokens))
+
+    with agentbudget.AgentBudget(CAP, max_repeated_calls=10**9).session() as session:
+        at_once(request)
+
+
+def with_pydantic_ai(model):
+    from decimal import Decimal
+
+    from pydantic_ai import Agent, RunUsage, UsageLimits
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+
+    provider = AnthropicProvider(anthropic_client=Messages(model, wrap=False).aio)
+    agent = Agent(
+        AnthropicModel(MODEL, provider=provider), model_settings={"max_tokens": REPLY.output_tokens}
+    )
+    shared = {"usage": RunUsage(), "usage_limits": UsageLimits(cost_limit=Decimal(str(CAP)))}
+
+    async def main():
+        await asyncio.gather(*(agent.run("hi", **shared) for _ in range(REQUESTS)), return_exceptions=True)
+
+    asyncio.run(main())
+
+
+def overshoot():
+    print(f"\n### {REQUESTS} requests at once, at $0.02 each, under one cap of ${CAP:.2f}\n")
+    print("| Limiter | Billed | Over the cap by |\n|---|--:|--:|")
+    limiters = {
+        "budget-otel": ours,
+        "agentguard47": with_agentguard,
+        "agentbudget": with_agentbudget,
+        "pydantic-ai-slim": with_pydantic_ai,
+    }
+    for package, run in limiters.items():
+        with ScriptedModel(REPLY) as model:
+            run(model)
+        billed = sum(3 * reply.input_tokens + 15 * reply.output_tokens for reply in model.billed) / 1e6
+        print(
+            f"| {package} {version(package)} | ${billed:.2f} | {max(0, billed / CAP - 1):.0%} |", flush=True
+        )

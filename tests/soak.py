@@ -1,0 +1,262 @@
+"""Load that is too long for CI: python -m tests.soak. The test suite runs the same checks, smaller."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import random
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections import Counter
+from urllib.request import urlopen
+
+from opentelemetry import context, trace
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.sdk.trace.export import SpanExporter
+from opentelemetry.sdk.trace.sampling import ParentBased, TraceIdRatioBased
+from prometheus_client import CollectorRegistry
+
+from budget_otel import Budget, BudgetExceeded, current_run, foreign, setup, traced_budget
+from budget_otel.telemetry.sampling import unsampled
+from budget_otel.testing import capture
+from examples.scripted_model import Reply, ScriptedModel
+from tests.support import admitted, attempt, holds
+from tests.support.clients import PRICES, Chat
+
+search = traced_budget(name="search", usd="0.001")(lambda: None)
+
+
+def steady(title, step, count):
+    """Take many steps, in ten parts. Memory must not grow after the first two."""
+    blocks, times = [], []
+    for _ in range(10):
+        start = time.perf_counter()
+        for _ in range(count // 10):
+            step()
+        times.append((time.perf_counter() - start) / (count // 10) * 1e6)
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+    growth = blocks[-1] - blocks[1]
+    print(f"{title}: {times[1]:.1f} µs each early on, {times[-1]:.1f} at the end; {growth:+} memory blocks")
+    assert growth < 500, blocks
+
+
+def endurance(count):
+    def one_run():
+        with Budget("per request", tool_calls=1).run():
+            admitted(search, 2)
+
+    provider = TracerProvider(sampler=ParentBased(TraceIdRatioBased(0.5)))
+    handle = setup(tracer_provider=provider, registry=CollectorRegistry())
+    try:
+        steady(f"{count:,} runs", one_run, count)
+        with Budget("long", tool_calls=count).run() as run:
+            steady(f"{count:,} calls in one run", search, count)
+            steady(f"{count:,} refusals in one run", lambda: attempt(search), count)
+        assert (run.used.tool_calls, len(run.refusals)) == (count, 100)
+    finally:
+        handle.shutdown()
+
+
+class OpenSpans(SpanProcessor):
+    def __init__(self):
+        self.ids = set()
+
+    def on_start(self, span, parent_context=None):
+        self.ids.add(span.context.span_id)
+
+    def on_end(self, span):
+        self.ids.discard(span.context.span_id)
+
+
+class Troubled(SpanExporter):
+    """Raises at first, and then hangs."""
+
+    def __init__(self):
+        self.batches, self.released = 0, threading.Event()
+
+    def export(self, spans):
+        self.batches += 1
+        if self.batches > 1:
+            self.released.wait()
+        raise ConnectionError("the collector is down")
+
+
+@traced_budget(usd="0.001")
+async def fetch(seconds, fails):
+    await asyncio.sleep(seconds)
+    if fails:
+        raise KeyError
+
+
+@traced_budget(Budget("pages", tool_calls=2))
+async def pages():
+    for page in range(3):
+        yield page
+
+
+async def act(dice, api, depth):
+    for _ in range(dice.randint(1, 6)):
+        with contextlib.suppress(BudgetExceeded, KeyError):
+            roll = dice.random()
+            if roll < 0.5:
+                await asyncio.gather(
+                    *(fetch(dice.random() / 10, dice.random() < 0.2) for _ in range(2)),
+                    return_exceptions=True,
+                )
+            elif roll < 0.65:
+                await asyncio.to_thread(search)
+            elif roll < 0.8:
+                await anext(pages())  # It is dropped after one page.
+            elif roll < 0.83:
+                await anext(await api.ask_async(stream=True))  # And this after one chunk.
+            elif roll < 0.86:
+                await api.ask_async()
+            elif depth < 3:
+                async with Budget("inner", tool_calls=3, seconds=dice.choice([0.05, 600])).run():
+                    await act(dice, api, depth + 1)
+    if dice.random() < 0.1:
+        raise ValueError
+
+
+def in_a_forked_child():
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if not child:
+        signal.alarm(60)
+        context.attach(context.Context())
+        with Budget("child", tool_calls=2).run():
+            os._exit(admitted(search, 3))
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def chaos(count, seed=1):
+    """Runs that overlap, fail, nest, drop streams and are cancelled, with scrapes, forks and a bad exporter."""
+    dice, runs, children, scrapes = random.Random(seed), [], [], []
+    provider, open_spans, exporter, done = TracerProvider(), OpenSpans(), Troubled(), threading.Event()
+    provider.add_span_processor(open_spans)
+    tenant, question = (
+        Budget("tenant", usd=10**5, window="month"),
+        Budget("question", tool_calls=8, tokens=4000),
+    )
+
+    async def agent(api, own_dice):
+        async with tenant.run(key="all"), question.run() as run:
+            runs.append(run)
+            await act(own_dice, api, 0)
+
+    async def main(api):
+        tasks = [asyncio.create_task(agent(api, random.Random(dice.random()))) for _ in range(count)]
+        await asyncio.sleep(0)
+        assert len(runs) == count
+        for number, task in enumerate(dice.sample(tasks, count // 4)):
+            if number % (count // 40) == 0:
+                await asyncio.sleep(0.01)
+                children.append(in_a_forked_child())
+            task.cancel()
+        ends = Counter(type(end).__name__ for end in await asyncio.gather(*tasks, return_exceptions=True))
+        for _ in range(3):
+            gc.collect()
+            await asyncio.sleep(0.05)
+        return ends
+
+    def scrape(url):
+        while not done.wait(0.02):
+            with urlopen(url) as reply:
+                scrapes.append(reply.status)
+
+    options = {"tracer_provider": provider, "exporter": exporter, "prices": PRICES, "store": "memory://"}
+    with ScriptedModel(Reply(chunks=5)) as model, capture(metrics_port=0, **options) as seen:
+        scraper = threading.Thread(target=scrape, args=[setup().metrics_url])
+        scraper.start()
+        try:
+            ends = asyncio.run(main(Chat(model)))
+        finally:
+            done.set()
+            scraper.join()
+            exporter.released.set()
+        gc.collect()
+        total, spans = tenant.balance("all").used, [span.attributes for span in seen.spans()]
+
+    def on_spans(operation, outcome):
+        return sum(
+            (s.get("gen_ai.operation.name"), s.get("budget.outcome")) == (operation, outcome) for s in spans
+        )
+
+    for field, metric, traced in (
+        (
+            "tool_calls",
+            seen.metric("budget_calls_total", kind="tool", outcome="charged"),
+            on_spans("execute_tool", "charged"),
+        ),
+        (
+            "model_calls",
+            seen.metric("budget_calls_total", kind="model", outcome="charged"),
+            on_spans("chat", "charged"),
+        ),
+        (
+            "tokens",
+            seen.metric("budget_tokens_total"),
+            sum(s.get(f"gen_ai.usage.{way}_tokens", 0) for s in spans for way in ("input", "output")),
+        ),
+        ("usd", seen.metric("budget_cost_usd_total"), sum(s.get("budget.cost.usd", 0) for s in spans)),
+    ):
+        ledger = getattr(total, field)
+        assert ledger == sum(getattr(run.used, field) for run in runs), field
+        assert round(float(ledger), 7) == round(metric, 7) == round(traced, 7), (
+            field,
+            ledger,
+            metric,
+            traced,
+        )
+    refusals = sum(len(run.refusals) for run in runs)
+    assert refusals == seen.metric("budget_refusals_total") == len(seen.events("budget.refused"))
+    assert max(run.used.tool_calls for run in runs) == 8
+    assert set(ends) == {"NoneType", "ValueError", "CancelledError"}, ends
+    assert not (any(map(holds, runs)) or open_spans.ids or foreign.watched or unsampled.traces)
+    assert (seen.metric("budget_active_runs"), current_run(), set(children), set(scrapes)) == (
+        0,
+        None,
+        {2},
+        {200},
+    )
+    print(
+        f"{count:,} overlapping runs: {total.tool_calls:,} tool calls, {total.model_calls:,} model calls and "
+        f"{refusals:,} refusals agree; {len(scrapes)} scrapes, {len(children)} forks"
+    )
+
+
+def interrupts(count):
+    """Ctrl-C lands anywhere in a call. The limit still holds, and the process goes on."""
+    ran, dice, hits = [], random.Random(1), 0
+    counted = traced_budget(name="counted")(lambda: ran.append(None))
+    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with capture():
+        for _ in range(count):
+            ran.clear()
+            with Budget("q", tool_calls=5).run() as run:
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, dice.uniform(1e-6, 2e-4))
+                    admitted(counted, 10_000)
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                except KeyboardInterrupt:
+                    hits += 1
+                other = threading.Thread(target=admitted, args=(counted, 6), daemon=True)
+                other.start()
+                other.join(20)
+            assert not other.is_alive()
+            assert 4 <= len(ran) <= run.used.tool_calls == 5
+            assert (current_run(), trace.get_current_span().is_recording()) == (None, False)
+    signal.signal(signal.SIGALRM, earlier)
+    print(f"{hits:,} interrupts: every limit held")
+    assert hits
+
+
+if __name__ == "__main__":
+    scale = int(sys.argv[1]) if len(sys.argv) > 1 else 1
+    endurance(1_000_000 // scale)
+    chaos(max(10_000 // scale, 400))
+    interrupts(10_000 // scale)

@@ -1,0 +1,8 @@
+from tests.support import python
+
+
+def test_a_short_soak():
+    printed = python("-m", "tests.soak", 100)
+    assert ("10,000 runs" in printed, "refusals agree" in printed, "every limit held" in printed) == (
+        True,
+    ) * 3
