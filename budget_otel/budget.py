@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
-from budget_otel import scope, settings
+from budget_otel import opening, scope, settings
 from budget_otel.context import current_run
 from budget_otel.policy import Policy
 from budget_otel.refusal import size
@@ -27,11 +27,11 @@ class Budget(Policy):
     a budget only measures, and with `shadow=True` it only reports what it would have refused.
     """
 
-    _latest: scope.Latest = field(init=False)
+    _latest: opening.Latest = field(init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "_latest", scope.latest.setdefault(self.name, scope.Latest()))
+        object.__setattr__(self, "_latest", opening.latest.setdefault(self.name, opening.Latest()))
         _defined.setdefault(self.name, self)
         metrics.active.budget(self)
 
@@ -107,7 +107,7 @@ class Budget(Policy):
 
     def _window_account(self, key: Key) -> tuple[Account, Store]:
         account, store = Account(self._account_key(key), self, 0), settings.store()
-        scope.check_chosen(store, self)
+        opening.check_chosen(store, self)
         return account, store
 
     def _find(self) -> tuple[Account, Store] | None:

@@ -7,12 +7,12 @@ from typing import Any
 from opentelemetry.context import Context, create_key, set_value
 from opentelemetry.trace import Span, Tracer, set_span_in_context
 
-from budget_otel import gate, settings, telemetry
+from budget_otel import gate, refusing, settings, telemetry
 from budget_otel.activity import Activity, Args, Kwargs
 from budget_otel.context import run_in
+from budget_otel.opening import close, unscoped
 from budget_otel.refusal import BudgetExceeded, Refusal, error_for
 from budget_otel.run import RUN, Run
-from budget_otel.scope import close, unscoped
 from budget_otel.stores.account import Account, Denial
 from budget_otel.telemetry import metrics, spans
 from budget_otel.tool import Tool
@@ -68,7 +68,7 @@ class Call(Activity):
 
     def _refuse(self, denials: Sequence[Denial]) -> BudgetExceeded:
         # The event waits for the end: a span gets one, and the deadline may yet replace a shadow refusal.
-        self.refusal = gate.refuse(self.run, denials, self.key, self.span)
+        self.refusal = refusing.refuse(self.run, denials, self.key, self.span)
         return self._error(self.refusal)
 
     def deadline(self) -> float | None:

@@ -3,9 +3,10 @@
 from opentelemetry.context import Context, get_current
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
-from budget_otel import foreign, settings, telemetry
+from budget_otel import settings, telemetry, tool_spans
 from budget_otel.context import inbound_id
 from budget_otel.joining import joined
+from budget_otel.models import watch
 from budget_otel.run import RUN, Run
 from budget_otel.telemetry.spans import SCOPE
 
@@ -37,12 +38,11 @@ class BudgetSpanProcessor(SpanProcessor):
                     remote._store.soon(remote.resolve)
             scope = span.instrumentation_scope
             if scope is None or scope.name != SCOPE:
-                foreign.started(
-                    span, run, context, self._charge_tool_spans or settings.active.charge_tool_spans
-                )
+                charges_tools = self._charge_tool_spans or settings.active.charge_tool_spans
+                watch.started(span, run, context, tool_spans.charge if charges_tools else None)
         except Exception as error:
             telemetry.failed(error)
 
     def on_end(self, span: ReadableSpan) -> None:
-        if foreign.watched:
-            foreign.ended(span)
+        if watch.watched:
+            watch.ended(span)

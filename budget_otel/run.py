@@ -13,10 +13,11 @@ from opentelemetry.trace import Span
 
 from budget_otel.policy import Policy
 from budget_otel.refusal import Refusal
+from budget_otel.report import Reading
 from budget_otel.stores import Store
 from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics, spans
-from budget_otel.usage import COUNTERS, TOOL, Remaining, Usage, shown
+from budget_otel.usage import Remaining, Usage
 
 # A key of the OpenTelemetry context, since thread instrumentation carries no other context variable.
 RUN = create_key("budget_otel.run")
@@ -137,7 +138,7 @@ class Run:
         account = self._limited
         self._store.read((account,))
         seconds = self._policy.seconds
-        left = None if seconds is None else max(0.0, seconds - elapsed(account))
+        left = None if seconds is None else max(0.0, seconds - account.elapsed())
         return Remaining.of(account.limits, account.tally.used, left)
 
     @property
@@ -158,22 +159,9 @@ class Run:
         return f"<Run {self.id} of {self._policy.name!r}>"
 
     def __str__(self) -> str:
-        account = self._limited
-        self._store.read((account,))
-        used, limits = account.tally.used.copy(), account.limits
-        rows: list[tuple[object, object, object]] = [("limit", "used", "allowed")]
-        for counter in (*COUNTERS, *(name for name in limits if name.startswith(TOOL))):
-            if counter in limits or used[counter]:
-                label = f"per_tool[{counter.removeprefix(TOOL)}]" if counter.startswith(TOOL) else counter
-                allowed = shown(counter, limits[counter]) if counter in limits else "-"
-                rows.append((label, shown(counter, used[counter]), allowed))
-        if account.repeats is not None:
-            rows.append(("repeats", max(account.tally.repeats.copy().values(), default=0), account.repeats))
-        seconds = self._policy.seconds
-        rows.append(("seconds", f"{elapsed(account):.2f}", "-" if seconds is None else seconds))
-        first, second, third = (max(len(str(row[column])) for row in rows) for column in range(3))
+        self._store.read((self._limited,))
         title = f"Run of {self._policy.name!r}{' (cut short)' if self.cut_short else ''}"
-        return "\n".join([title, *(f"  {a!s:<{first}}  {b!s:>{second}}  {c!s:>{third}}" for a, b, c in rows)])
+        return f"{title}\n{Reading.of(self._limited).table()}"
 
     def _outward(self) -> Iterator["Run"]:
         run: Run | None = self
@@ -233,10 +221,6 @@ class Run:
         return self._own if self._policy.name == name else self._tool_accounts.get(name)
 
 
-def elapsed(account: Account) -> float:
-    return (account.closed or monotonic()) - account.opened
-
-
 def usage_of(account: Account, store: Store) -> Usage:
     store.read((account,))
-    return Usage.of(account.tally.used.copy(), elapsed(account))
+    return Usage.of(account.tally.used.copy(), account.elapsed())

@@ -13,8 +13,9 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, Tracer, TracerP
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from prometheus_client import REGISTRY, CollectorRegistry
 
-from budget_otel import budget, foreign, settings, threads
+from budget_otel import budget, settings, threads
 from budget_otel.context import bound
+from budget_otel.models import watch
 from budget_otel.models.prices import checked as checked_prices
 from budget_otel.processor import BudgetSpanProcessor
 from budget_otel.stores import Store
@@ -36,8 +37,8 @@ class _Installed(BudgetSpanProcessor):
         self.exports: tuple[SpanProcessor, ...] = ()
 
     def on_end(self, span: ReadableSpan) -> None:
-        if foreign.watched:
-            foreign.ended(span)
+        if watch.watched:
+            watch.ended(span)
         if unsampled.traces:
             unsampled.ended(span)
         for export in self.exports:

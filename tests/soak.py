@@ -19,7 +19,8 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from opentelemetry.sdk.trace.sampling import ParentBased, TraceIdRatioBased
 from prometheus_client import CollectorRegistry
 
-from budget_otel import Budget, BudgetExceeded, current_run, foreign, setup, traced_budget
+from budget_otel import Budget, BudgetExceeded, current_run, setup, traced_budget
+from budget_otel.models import watch
 from budget_otel.telemetry.sampling import unsampled
 from budget_otel.testing import capture
 from examples.scripted_model import Reply, ScriptedModel
@@ -134,7 +135,7 @@ def in_a_forked_child():
 
 
 def chaos(count, seed=1):
-    """Runs that overlap, fail, nest, drop streams and are cancelled, with scrapes, forks and a bad exporter."""
+    """Runs that overlap, fail, nest, drop streams and are cancelled, amid scrapes, forks and bad exports."""
     dice, runs, children, scrapes = random.Random(seed), [], [], []
     provider, open_spans, exporter, done = TracerProvider(), OpenSpans(), Troubled(), threading.Event()
     provider.add_span_processor(open_spans)
@@ -216,7 +217,7 @@ def chaos(count, seed=1):
     assert refusals == seen.metric("budget_refusals_total") == len(seen.events("budget.refused"))
     assert max(run.used.tool_calls for run in runs) == 8
     assert set(ends) == {"NoneType", "ValueError", "CancelledError"}, ends
-    assert not (any(map(holds, runs)) or open_spans.ids or foreign.watched or unsampled.traces)
+    assert not (any(map(holds, runs)) or open_spans.ids or watch.watched or unsampled.traces)
     assert (seen.metric("budget_active_runs"), current_run(), set(children), set(scrapes)) == (
         0,
         None,

@@ -7,9 +7,11 @@ LAYERS = [
     "extras names usage window policy refusal repeats tool waiting",
     "telemetry",
     "stores",
-    "settings run threads joining context activity wrapping gate scope call",
+    "settings report run threads joining context",
+    "gate refusing",
+    "activity wrapping opening scope call",
     "models",
-    "budget decorator processor wiring testing __init__",
+    "budget decorator tool_spans processor wiring testing __init__",
     "hosting",
     "integrations",
 ]

@@ -3,7 +3,8 @@ import gc
 from opentelemetry import baggage, context, propagate, trace
 from opentelemetry.sdk.trace import TracerProvider
 
-from budget_otel import Budget, BudgetSpanProcessor, foreign
+from budget_otel import Budget, BudgetSpanProcessor
+from budget_otel.models import watch
 from budget_otel.testing import capture
 from tests.support import attempt, tool
 
@@ -108,7 +109,7 @@ def test_a_span_that_never_ends_is_forgotten(seen):
     with Budget("q").run():
         tracer.start_span("lost")
     gc.collect()
-    assert not foreign.watched
+    assert not watch.watched
 
 
 def test_a_tool_span_is_claimed_across_the_spans_that_lie_between():

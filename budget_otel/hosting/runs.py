@@ -8,8 +8,8 @@ from opentelemetry.trace import get_current_span, set_span_in_context
 
 from budget_otel.budget import Budget
 from budget_otel.context import blocking, with_run
+from budget_otel.opening import Opening
 from budget_otel.policy import Policy
-from budget_otel.scope import Opening
 from budget_otel.waiting import in_thread
 
 

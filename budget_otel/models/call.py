@@ -1,36 +1,33 @@
 """A model request on its way through an adapter: hold, clamp, send, settle."""
 
 import asyncio
-import random
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextvars import ContextVar
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any, NoReturn, TypeVar
 
 from opentelemetry.context import Context, set_value
 from opentelemetry.trace import set_span_in_context
 
-from budget_otel import foreign, gate, settings
+from budget_otel import gate, refusing, settings
 from budget_otel.call import Call
 from budget_otel.context import look_up, run_in, without_run_id
-from budget_otel.models import estimate, policy
-from budget_otel.models.policy import HELD, USEFUL_REPLY, Ask, Grant, WorstCase
+from budget_otel.models import estimate, holding, policy, watch
+from budget_otel.models.holding import Holder
+from budget_otel.models.policy import HELD, Ask, Grant, WorstCase
 from budget_otel.models.request import ENCLOSING, Request, join, latest
 from budget_otel.models.spend import Model, Spend
 from budget_otel.policy import Policy
 from budget_otel.refusal import BudgetExceeded
 from budget_otel.run import RUN
-from budget_otel.stores.account import Account, Denial, Hold
+from budget_otel.stores.account import Denial
 from budget_otel.telemetry import metrics, spans
 from budget_otel.waiting import in_thread, on_event_loop
 
 T = TypeVar("T")
 
-MAX_WAIT = 30.0
-#: The requests of this task or thread that may still have a hold.
-_begun_here: ContextVar[tuple[Request, ...]] = ContextVar("budget_otel.begun_here", default=())
 _NEVER_SENT = {"BudgetExceeded", "ConnectError", "ConnectTimeout", "PoolTimeout", "UnsupportedProtocol"}
 
 
@@ -70,7 +67,7 @@ class ModelCall(Call):
             try:
                 return function()
             except Exception as error:
-                self._check_time(error)
+                self.check_time(error)
                 raise
 
         return self.call(attempt, (), {})
@@ -80,12 +77,12 @@ class ModelCall(Call):
             try:
                 return await function()
             except Exception as error:
-                self._check_time(error)
+                self.check_time(error)
                 raise
 
         return await self.call_async(attempt, (), {})
 
-    def _check_time(self, error: Exception) -> None:
+    def check_time(self, error: Exception) -> None:
         deadline = None if isinstance(error, BudgetExceeded) else self.deadline()
         if deadline is not None and monotonic() >= deadline - 0.002:  # Timers can fire a tick early.
             raise self.expired() from None  # With a timeout as its cause, an SDK would retry it.
@@ -114,7 +111,7 @@ class ModelCall(Call):
 
     def _join(self) -> None:
         request = latest.get() if self.retry else None
-        enclosing = foreign.enclosing_request(self.context)
+        enclosing = watch.enclosing_request(self.context)
         if request is None or request.done or request.run is not self.run or self.layer not in request.layers:
             request = join(self.run, self.layer, self.ask.model, self.ask.embedding, enclosing)
         else:
@@ -124,10 +121,7 @@ class ModelCall(Call):
             own = [each for each in self.run._accounts_with(self.policies) if each not in request.accounts]
             request.accounts = *request.accounts, *own
         self.accounts = request.accounts
-        holding = [each for each in _begun_here.get() if each.held and each is not request]
-        _begun_here.set((*holding, request))
-        # An enclosing request that a sibling task is sending will settle without this one.
-        self._callers = [each for each in holding if each is not enclosing or not each.totals]
+        self._holder = Holder(request, enclosing, self.ask)
         request.gated, request.so_far = True, None
         self.run._unfinished.discard(request)
         if self.ask.model.name != Model().name:
@@ -149,65 +143,30 @@ class ModelCall(Call):
                 self._turn_away(denials)
             request.counted_in = accounts
         worst = self._worst_case()
-        asked, highest = policy.reply_bounds(self.ask)
-        cap, useful = asked, min(USEFUL_REPLY, asked)
-        give_up, pause = monotonic() + MAX_WAIT, 0.002
-        while True:
-            hold = Hold(request.hold_id, worst.amounts(cap), worst.amounts(useful)) if worst else None
-            denials = self._ask_gate(amounts, hold)
-            if not denials or denials[0].account.shadow:
-                break
-            firm = [denial for denial in denials if denial.counter not in HELD]
-            if firm or worst is None or self.price:
-                self._turn_away(firm or denials)
-            room, tightest = worst.affordable(accounts, self._held_by_caller)
-            if useful <= cap <= room:  # Only holds that others will release are in the way.
-                if may_wait and monotonic() < give_up:
-                    left = (self.deadline() or give_up) - monotonic()
-                    yield max(0, min(pause * random.uniform(0.5, 1), left))
-                    pause = min(pause * 2, 0.05)
-                    continue
-                room, tightest = worst.affordable(accounts, self._held_by_others)
-            if room < useful:
-                self._turn_away([tightest] if tightest else denials)
-            if room < cap:
-                cap = int(min(room, highest))
-        self._let_through(denials, cap if cap < asked else None, worst, useful)
-
-    def _held_by_caller(self, account: Account, counter: str) -> int:
-        """Waiting for these holds would deadlock."""
-        return sum(each.held.get(counter, 0) for each in self._callers if account in each.accounts)
-
-    def _held_by_others(self, account: Account, counter: str) -> int:
-        return max(0, account.tally.held[counter] - self.request.held.get(counter, 0))
-
-    def _ask_gate(self, amounts: dict[str, int], hold: Hold | None) -> Sequence[Denial]:
-        denials = gate.admit(self.run, self.accounts, amounts, None, hold)
-        if not denials or denials[0].account.shadow:
-            request = self.request
-            self.admitted = request.in_flight = True
-            if not request.counted_in:
-                request.counted_in = self.accounts
-                self.run._meter.charged(request.key, self.price)
-            request.held = hold.amounts if hold else {}
-        return denials
+        wait_until = min(monotonic() + holding.MAX_WAIT, self.deadline() or inf) if may_wait else 0
+        denials = yield from self._holder.take(amounts, worst, wait_until)
+        if denials and not denials[0].account.shadow:
+            self._turn_away(denials)
+        self.admitted = request.in_flight = True
+        if not request.counted_in:
+            request.counted_in = accounts
+            self.run._meter.charged(request.key, self.price)
+        self._let_through(denials, worst)
 
     def _turn_away(self, denials: Sequence[Denial]) -> NoReturn:
         self._trace({"budget.outcome": "refused"})
         self.run._meter.turned_away(self.request.key)
         raise self._refuse(denials)
 
-    def _let_through(
-        self, denials: Sequence[Denial], cap: int | None, worst: WorstCase | None, useful: int
-    ) -> None:
-        request, ask = self.request, self.ask
+    def _let_through(self, denials: Sequence[Denial], worst: WorstCase | None) -> None:
+        request, ask, cap, useful = self.request, self.ask, self._holder.clamp, self._holder.useful
         self.started = monotonic()
         # The outermost adapter decides, since it alone knows which tools carry a structured answer.
         if ask.has_tools and request.decider is None:
             request.decider, request.last = self.layer, policy.is_last(self.run, self.accounts, worst, useful)
         tools_off = request.last and request.decider == self.layer and ask.may_call_tools
         if tools_off:
-            gate.cut_short(self.run)
+            refusing.cut_short(self.run)
         request.cap = cap or request.cap
         serial = ask.has_tools and any(not (a.policy.parallel_tools or a.shadow) for a in self.accounts)
         deadline = self.deadline()

@@ -4,10 +4,10 @@ from typing import Any
 
 from opentelemetry.context import Context, get_current
 
-from budget_otel import foreign, gate, names
+from budget_otel import gate, names
 from budget_otel.activity import Args, Kwargs
 from budget_otel.context import run_in
-from budget_otel.models import estimate
+from budget_otel.models import estimate, watch
 from budget_otel.models.http import Exchange
 from budget_otel.models.policy import HELD, Ask, WorstCase
 from budget_otel.models.prices import MILLION
@@ -15,8 +15,8 @@ from budget_otel.models.request import Request, latest
 from budget_otel.models.responses import spend_in
 from budget_otel.models.spend import Model, Spend
 from budget_otel.models.stream import Reader
+from budget_otel.opening import unscoped
 from budget_otel.run import Run
-from budget_otel.scope import unscoped
 from budget_otel.tool import Tool
 from budget_otel.usage import Dollars, count, money
 
@@ -50,7 +50,7 @@ def record_usage(
     if _already_charged(run, spend):
         return
     request = Request(run, named, False, run._accounts)
-    enclosing = foreign.enclosing_request(context)
+    enclosing = watch.enclosing_request(context)
     if enclosing is not None and enclosing.run is run and not enclosing.answered:
         request.accounts = enclosing.accounts
         enclosing.charge(None)  # The function speaks for its own request.

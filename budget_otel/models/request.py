@@ -11,7 +11,7 @@ from functools import lru_cache
 from opentelemetry.context import create_key
 from opentelemetry.trace import Span
 
-from budget_otel import gate, names
+from budget_otel import gate, names, refusing
 from budget_otel.models import prices
 from budget_otel.models.spend import Model, Spend
 from budget_otel.run import Run
@@ -116,7 +116,7 @@ class Request:
             return
         self.spend = spend
         if self.cap is not None and (spend.truncated or (metered and spend.output >= self.cap)):
-            gate.cut_short(self.run)
+            refusing.cut_short(self.run)
         fresh = spend.input - spend.cache_read - spend.cache_write
         model = self.model.name if self.model.name != Model().name else spend.model or self.key[1]
         tokens = fresh, spend.output, spend.cache_read, spend.cache_write

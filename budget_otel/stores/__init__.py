@@ -56,8 +56,8 @@ class Store(Protocol):
     def publish(self, run: Published) -> None:
         """Let other processes join a run, and keep it from expiring."""
 
-    def withdraw(self, run: Published) -> None:
-        """Let a closed run expire."""
+    def withdraw(self, run: Published, *, joinable: bool) -> None:
+        """Let a closed run expire. `joinable` says that this process joins runs itself."""
 
     def lookup(self, run_id: str) -> tuple[str, float] | None:
         """A published run's record, and the seconds since that was written."""

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from time import monotonic
 from typing import Any, NamedTuple
 
 from budget_otel.policy import Policy
@@ -134,6 +135,9 @@ class Account:
         #: The tally as a shared store last sent it, and that store's own form of the limits.
         self.confirmed = self.tally
         self.encoded: str | None = None
+
+    def elapsed(self) -> float:
+        return (self.closed or monotonic()) - self.opened
 
 
 class Denial(NamedTuple):

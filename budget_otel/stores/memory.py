@@ -73,19 +73,15 @@ class MemoryStore:
     def soon(self, work: Callable[[], object]) -> None:
         work()
 
-    def keep(self, run: object) -> None:
-        """Keep a closed run alive, for queued work to join."""
-        with self._lock:
-            now = monotonic()
-            self._closed.append((now + RETENTION, run))
-            while self._closed[0][0] < now:
-                self._closed.popleft()
-
     def publish(self, run: Published) -> None:
         """No other process can see this store."""
 
-    def withdraw(self, run: Published) -> None:
-        """Nothing here expires."""
+    def withdraw(self, run: Published, *, joinable: bool) -> None:
+        if joinable:  # Keep it alive, for queued work to find.
+            with self._lock:
+                self._closed.append((monotonic() + RETENTION, run))
+                while self._closed[0][0] < monotonic():
+                    self._closed.popleft()
 
     def lookup(self, run_id: str) -> tuple[str, float] | None:
         return None

@@ -8,9 +8,9 @@ from importlib.resources import files
 from typing import Any
 
 from budget_otel.extras import needs_extra
-from budget_otel.stores import shared
 from budget_otel.stores.account import Account, Denial, Tally
-from budget_otel.stores.shared import LAYOUT, Rejected, SharedStore, Step
+from budget_otel.stores.shared import SharedStore
+from budget_otel.stores.step import LAYOUT, Rejected, Step, lease, lifetime, newer_layout
 
 with needs_extra("redis"):
     import redis
@@ -63,19 +63,19 @@ class RedisStore(SharedStore):
                 return self._command("EVAL", script, len(keys), *keys, *args)
         except redis.ResponseError as error:
             if "NEWER_LAYOUT" in str(error):
-                raise shared.newer_layout() from None
+                raise newer_layout() from None
             if "WRONGTYPE" in str(error):
                 raise Rejected(f"something else has written keys under {PREFIX}") from None
             raise
 
-    def _apply(self, step: Step) -> Sequence[Denial]:
+    def apply(self, step: Step) -> Sequence[Denial]:
         accounts, hold = step.accounts, step.hold
         keys = [f"{PREFIX}account:{account.key}" for account in accounts]
         lane, number = step.serial or (None, 0)
         if lane:
             keys.append(f"{PREFIX}lane:{lane}")
-        request: list[object] = [step.action, number, shared.lifetime(), step.amounts, step.repeat or False]
-        request.append([*hold, shared.lease()] if hold else False)
+        request: list[object] = [step.action, number, lifetime(), step.amounts, step.repeat or False]
+        request.append([*hold, lease()] if hold else False)
         # One argument costs the client less than many, and a budget's part of it is encoded once.
         terms = ",".join(
             [
@@ -96,15 +96,15 @@ class RedisStore(SharedStore):
                 denials.append(Denial(account, counter, allowed or 0, used))
         return [denial for denial in denials if not denial.account.shadow] or denials
 
-    def _put_record(self, run_id: str, record: str) -> None:
-        self._run(_PUT, [f"{PREFIX}run:{run_id}"], LAYOUT, record, shared.lifetime())
+    def put_record(self, run_id: str, record: str) -> None:
+        self._run(_PUT, [f"{PREFIX}run:{run_id}"], LAYOUT, record, lifetime())
 
-    def _get_record(self, run_id: str) -> tuple[str, float] | None:
+    def get_record(self, run_id: str) -> tuple[str, float] | None:
         (seconds, microseconds), (layout, record, written) = self._run(_GET, [f"{PREFIX}run:{run_id}"])
         if layout is None:
             return None
         if int(layout) > LAYOUT:
-            raise shared.newer_layout()
+            raise newer_layout()
         return record.decode(), int(seconds) + int(microseconds) / 1e6 - int(written) / 1000
 
     def _start_afresh(self) -> None:
@@ -112,10 +112,10 @@ class RedisStore(SharedStore):
         self._idle: list[Any] = []
         self._marker = f"{PREFIX}process:{os.urandom(12).hex()}"
 
-    def _was_wiped(self) -> bool:
-        return self._command("EVAL", _MARK, 1, self._marker, shared.lifetime()) is None
+    def was_wiped(self) -> bool:
+        return self._command("EVAL", _MARK, 1, self._marker, lifetime()) is None
 
-    def _disconnect(self) -> None:
+    def disconnect(self) -> None:
         self._idle.clear()
         self._pool.disconnect()
 

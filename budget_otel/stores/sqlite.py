@@ -10,9 +10,10 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from budget_otel.stores import StoreError, ledger, shared
+from budget_otel.stores import StoreError, ledger
 from budget_otel.stores.account import Account, Denial, Tally
-from budget_otel.stores.shared import LAYOUT, SharedStore, Step
+from budget_otel.stores.shared import SharedStore
+from budget_otel.stores.step import LAYOUT, Rejected, Step, lease, lifetime, newer_layout
 
 TIMEOUT = 1.5
 _PRUNE_EVERY = 60_000
@@ -45,8 +46,8 @@ class SqliteStore(SharedStore):
         try:
             with self._transaction():
                 pass
-        except (sqlite3.Error, shared.Rejected) as error:
-            self._disconnect()
+        except (sqlite3.Error, Rejected) as error:
+            self.disconnect()
             raise StoreError(f"Cannot use {self._path} as the budget store: {error}") from error
 
     @contextmanager
@@ -58,7 +59,7 @@ class SqliteStore(SharedStore):
             with self._begin(give_up) as db:
                 (layout,) = db.execute("PRAGMA user_version").fetchone()
                 if layout > LAYOUT:
-                    raise shared.newer_layout()
+                    raise newer_layout()
                 for statement in () if layout else _SCHEMA:
                     db.execute(statement)
                 yield db
@@ -87,7 +88,7 @@ class SqliteStore(SharedStore):
                     raise
             time.sleep(random.uniform(0, 0.001))
 
-    def _apply(self, step: Step) -> Sequence[Denial]:
+    def apply(self, step: Step) -> Sequence[Denial]:
         denials: Sequence[Denial] = ()
         with self._transaction() as db:
             now = ledger.now()
@@ -107,7 +108,7 @@ class SqliteStore(SharedStore):
                     and step.hold.id in draft.tally.holds
                     and (step.action != "admit" or not denials or denials[0].account.shadow)
                 ):
-                    draft.tally.leases[step.hold.id] = now + shared.lease()
+                    draft.tally.leases[step.hold.id] = now + lease()
                 if draft.tally.dumps() != stored or step.action == "renew":
                     self._save(db, draft, now)
             if now - self._pruned > _PRUNE_EVERY:
@@ -136,7 +137,7 @@ class SqliteStore(SharedStore):
         db.execute(
             "INSERT INTO accounts VALUES (?, ?, ?)"
             " ON CONFLICT (key) DO UPDATE SET tally = excluded.tally, expires = excluded.expires",
-            (draft.key, tally.dumps(), max(now, tally.ends) + shared.lifetime()),
+            (draft.key, tally.dumps(), max(now, tally.ends) + lifetime()),
         )
         if tally.repeats:
             rows = [(draft.key, digest, seen) for digest, seen in tally.repeats.items()]
@@ -151,15 +152,15 @@ class SqliteStore(SharedStore):
         if max(counts) < _PRUNE_AT_MOST:
             self._pruned = now
 
-    def _put_record(self, run_id: str, record: str) -> None:
+    def put_record(self, run_id: str, record: str) -> None:
         with self._transaction() as db:
             now = ledger.now()
             db.execute(
                 "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?)",
-                (run_id, record, now, now + shared.lifetime()),
+                (run_id, record, now, now + lifetime()),
             )
 
-    def _get_record(self, run_id: str) -> tuple[str, float] | None:
+    def get_record(self, run_id: str) -> tuple[str, float] | None:
         with self._transaction() as db:
             now = ledger.now()
             row = db.execute(
@@ -167,7 +168,7 @@ class SqliteStore(SharedStore):
             ).fetchone()
         return (row[0], (now - row[1]) / 1000) if row else None
 
-    def _disconnect(self) -> None:
+    def disconnect(self) -> None:
         with _turn:
             if self._connection is not None:
                 self._connection.close()
@@ -178,7 +179,7 @@ def _before_fork() -> None:
     # A connection that crosses a fork confuses SQLite's locking, even if the child never uses it.
     _turn.acquire()
     for store in list(_open):
-        store._disconnect()
+        store.disconnect()
 
 
 def _in_child() -> None:

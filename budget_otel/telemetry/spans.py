@@ -46,9 +46,11 @@ def start(tracer: Tracer, name: str, parent: Context, attributes: Mapping[str, A
         return None
 
 
-def end(span: Span, error: BaseException | None) -> None:
+def end(span: Span, error: BaseException | None, attributes: Mapping[str, Any] | None = None) -> None:
     """End a span of ours. Of an exception only the type is recorded: its text may quote arguments."""
     try:
+        if attributes is not None:
+            span.set_attributes(attributes)
         if error is not None and not isinstance(error, GeneratorExit):
             span.set_attribute("error.type", type(error).__qualname__)
             span.set_status(StatusCode.ERROR)

@@ -12,8 +12,7 @@ from opentelemetry import baggage, context, trace
 
 from budget_otel import Budget, BudgetExceeded, joining, record_usage, settings, setup, traced_budget
 from budget_otel.run import alive
-from budget_otel.stores import StoreError, ledger, shared, sqlite
-from budget_otel.stores.shared import SharedStore
+from budget_otel.stores import StoreError, keeper, ledger, link, sqlite
 from budget_otel.waiting import on_event_loop
 from examples.scripted_model import Reply
 from tests.support import ROOT, admitted, attempt, eventually, holds, tool
@@ -24,8 +23,8 @@ daily = Budget("tenant", tool_calls=5, window="month")
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(shared, "PAUSE", 0.05)
-    monkeypatch.setattr(shared, "TICK", 0.05)
+    monkeypatch.setattr(link, "PAUSE", 0.05)
+    monkeypatch.setattr(keeper, "TICK", 0.05)
     monkeypatch.setattr(sqlite, "TIMEOUT", 0.2)
 
 
@@ -124,8 +123,8 @@ def test_baggage_that_cannot_be_checked_does_not_free_the_call(outage):
 
 def test_async_callers_never_call_the_store_on_the_loop(shared_store, model, monkeypatch):
     setup(join_baggage=True)
-    on_loop, real = [], SharedStore._try
-    monkeypatch.setattr(SharedStore, "_try", lambda *args: on_loop.append(on_event_loop()) or real(*args))
+    on_loop, real = [], link.Link.attempt
+    monkeypatch.setattr(link.Link, "attempt", lambda *args: on_loop.append(on_event_loop()) or real(*args))
     fetch = traced_budget(name="fetch")(asyncio.sleep)
 
     async def main():
@@ -212,13 +211,15 @@ def test_a_retry_after_a_lost_reply_charges_once(redis_server, seen):
     threading.Thread(target=relay, daemon=True).start()
     setup(store=f"redis://127.0.0.1:{listener.getsockname()[1]}")
     with listener, Budget("q", tool_calls=1).run() as run:
-        settings.active.store.withdraw(run)  # One connection at a time is all that the relay serves.
+        settings.active.store.withdraw(
+            run, joinable=False
+        )  # One connection at a time is all that the relay serves.
         lose.set()
         assert (tool()(), lose.is_set(), run.used.tool_calls) == ("ok", False, 1)
 
 
 def test_an_admission_is_one_command_and_every_key_expires(redis_server, seen, monkeypatch):
-    monkeypatch.setattr(shared, "TICK", 60)
+    monkeypatch.setattr(keeper, "TICK", 60)
     client = redis.Redis.from_url(redis_server.url, decode_responses=True)
     setup(store=client)
     with daily.run(key="secret"), Budget("a", repeats=9).run(), Budget("b", usd=1).run():
@@ -272,8 +273,8 @@ def test_sqlite_prunes_what_has_expired(seen, tmp_path, monkeypatch):
 
 
 def test_what_a_wiped_store_lost_is_added_once_to_what_was_spent_since(shared_store, request, monkeypatch):
-    monkeypatch.setattr(shared, "TICK", 60)
-    monkeypatch.setattr(shared, "PAUSE", 60)
+    monkeypatch.setattr(keeper, "TICK", 60)
+    monkeypatch.setattr(link, "PAUSE", 60)
     tenant, search = Budget("tenant", tool_calls=10, window="month"), tool()
 
     @tenant.run(key="a")
@@ -295,8 +296,8 @@ def test_what_a_wiped_store_lost_is_added_once_to_what_was_spent_since(shared_st
 
 
 def test_a_burst_of_deferred_charges_is_no_failure(shared_store, monkeypatch):
-    real = SharedStore._try
-    monkeypatch.setattr(SharedStore, "_try", lambda *args: time.sleep(0.012) or real(*args))
+    real = link.Link.attempt
+    monkeypatch.setattr(link.Link, "attempt", lambda *args: time.sleep(0.012) or real(*args))
 
     @Budget("q", tokens=1000).run()
     async def main():
@@ -305,3 +306,10 @@ def test_a_burst_of_deferred_charges_is_no_failure(shared_store, monkeypatch):
         return await traced_budget(name="fetch")(asyncio.sleep)(0, "ran")
 
     assert asyncio.run(main()) == "ran"
+
+
+def test_a_run_that_opened_and_closed_in_an_outage_can_be_joined_after_it(outage):
+    with outage(), Budget("q", tool_calls=1).run() as run:
+        pass
+    recovered()
+    assert '"tool_calls": 1' in eventually(lambda: run._store.lookup(run.id))[0]

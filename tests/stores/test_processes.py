@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -15,7 +16,6 @@ import pytest
 from opentelemetry import propagate
 
 from budget_otel import Budget
-from budget_otel.stores import shared
 from examples.scripted_model import Reply
 from tests.support import ROOT, admitted, eventually, holds, script, tool
 from tests.support.clients import Chat
@@ -156,8 +156,8 @@ def test_a_forked_child_shares_the_store(shared_store):
 
 
 def test_an_expired_run_is_ignored_but_an_open_one_never_expires(shared_store, monkeypatch):
-    for name, seconds in {"RETENTION": 0.6, "RENEWAL": 0.1, "TICK": 0.05}.items():
-        monkeypatch.setattr(shared, name, seconds)
+    for name, seconds in {"step.RETENTION": 0.6, "step.RENEWAL": 0.1, "keeper.TICK": 0.05}.items():
+        monkeypatch.setattr(f"budget_otel.stores.{name}", seconds)
     with Budget("q", tool_calls=2).run() as run:
         tool()()
         time.sleep(1.2)
@@ -170,9 +170,9 @@ def test_an_expired_run_is_ignored_but_an_open_one_never_expires(shared_store, m
 
 HOLDER = """
 import types
-from budget_otel.stores import shared
+from budget_otel.stores import keeper, step
 from tests.support.clients import Chat
-shared.LEASE, shared.TICK = 0.8, 0.05
+step.LEASE, keeper.TICK = 0.8, 0.05
 with Budget("tenant", output_tokens=1500, window="month").run(key="a"):
     stream = Chat(types.SimpleNamespace(url=os.environ["MODEL"])).ask(stream=True)
     print("holding")
@@ -184,8 +184,6 @@ print("settled")
 
 @pytest.mark.parametrize("fate", ["killed", "alive", "paused"])
 def test_a_hold_becomes_a_charge_only_while_its_holder_is_gone(shared_store, model, fate):
-    import signal
-
     tenant = Budget("tenant", output_tokens=1500, window="month")
     model.script = Reply(output_tokens=20)
     with process(HOLDER, shared_store, MODEL=model.url) as holder:

@@ -1,23 +1,23 @@
-"""Follows other libraries' spans from start to end, and charges what they report."""
+"""Follows other libraries' spans from start to end, and charges the model calls that they report."""
 
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span
 from opentelemetry.trace import StatusCode, get_current_span
 
-from budget_otel import gate
 from budget_otel.joining import Joined
 from budget_otel.models import attributes as read
 from budget_otel.models.request import ENCLOSING, Request, join, latest
 from budget_otel.models.spend import Spend
 from budget_otel.run import Run
 from budget_otel.telemetry import guarded, spans
-from budget_otel.tool import Tool, tool_named
+
+Afterwards = Callable[["Watch"], None] | None
 
 _MAX_RESPONSES = 1_000
 
@@ -29,9 +29,10 @@ _reporters: OrderedDict[tuple[str, str], set[str]] = OrderedDict()
 class Watch:
     """A span that is open. It is bound to its run at the start, since it may end under another."""
 
-    def __init__(self, run: Run, span: Span, context: Context, charge_tool: bool) -> None:
+    def __init__(self, run: Run, span: Span, context: Context, afterwards: Afterwards) -> None:
         self.run = run
-        self.charge_tool = charge_tool
+        #: What else to do when it ends.
+        self.afterwards = afterwards
         self.layer = span.instrumentation_scope.name if span.instrumentation_scope else ""
         self.began = span.start_time or time.time_ns()
         #: A live view, which does not keep the span alive.
@@ -107,19 +108,6 @@ class Watch:
             _reporters.popitem(last=False)
         return duplicate
 
-    def charge_as_tool(self) -> None:
-        name, parent = self.attributes.get("gen_ai.tool.name"), self.parent
-        if parent is not None and name is not None and parent.attributes.get("gen_ai.tool.name") == name:
-            # Two layers traced one call. The inner speaks for both, since a wrapper may have claimed it.
-            parent.charge_tool = False
-            if "budget.outcome" in parent.attributes:
-                return
-        if tool := spans.tool_name(self.attributes):
-            run = self.run
-            run._store.soon(
-                lambda: _charge_tool(run, tool_named(tool, (each.policy for each in run._accounts)))
-            )
-
 
 def enclosing_request(context: Context) -> Request | None:
     """The request that a new model call is made within. Its spans learn that they enclose one."""
@@ -133,13 +121,13 @@ def enclosing_request(context: Context) -> Request | None:
     return found
 
 
-def started(span: Span, run: Run, context: Context, charge_tool: bool) -> None:
+def started(span: Span, run: Run, context: Context, afterwards: Afterwards) -> None:
     span_id = span.get_span_context().span_id
     if span_id in watched:  # Two processors are installed.
-        watched[span_id].charge_tool |= charge_tool
+        watched[span_id].afterwards = watched[span_id].afterwards or afterwards
     else:
         span.set_attributes(run._stamp)
-        watched[span_id] = Watch(run, span, context, charge_tool)
+        watched[span_id] = Watch(run, span, context, afterwards)
 
 
 @guarded
@@ -151,20 +139,20 @@ def ended(span: ReadableSpan) -> None:
 @guarded
 def _dropped(span_id: int) -> None:
     if watch := watched.pop(span_id, None):
-        watch.charge_tool = False
+        watch.afterwards = None
         _charge(watch, time.time_ns(), failed=False)
 
 
 def _charge(watch: Watch, ended: int, failed: bool) -> None:
     run = watch.run
-    if watch.request is None and not watch.charge_tool and read.embeds(watch.attributes) is None:
+    if watch.request is None and not watch.afterwards and read.embeds(watch.attributes) is None:
         return
 
     def charge() -> None:
         if not isinstance(run, Joined) or run.resolve():
             watch.charge_model(ended, failed)
-            if watch.charge_tool:
-                watch.charge_as_tool()
+            if watch.afterwards:
+                watch.afterwards(watch)
 
     if isinstance(run, Joined) and run.found is None:
         run._store.soon(charge)
@@ -175,13 +163,3 @@ def _charge(watch: Watch, ended: int, failed: bool) -> None:
 def _was_cut_off(attributes: Mapping[str, Any]) -> bool:
     kind = str(attributes.get("error.type", "")).lower()
     return "timeout" in kind or "cancel" in kind
-
-
-def _charge_tool(run: Run, tool: Tool) -> None:
-    """The tool has already run, so it is charged even if it does not fit."""
-    denials = gate.admit(run, run._accounts, tool.amounts)
-    if denials and denials[0].account.shadow:
-        spans.refused(run._span, gate.refuse(run, denials, tool.key, run._span))
-    elif denials:
-        gate.settle(run, run._accounts, tool.amounts)
-    run._meter.charged(tool.key)
