@@ -1,11 +1,11 @@
 """One wrapped call: its admission, its span and its metrics."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
 
 from opentelemetry.context import Context, create_key, set_value
-from opentelemetry.trace import Span, Tracer, set_span_in_context
+from opentelemetry.trace import Span, SpanKind, Tracer, set_span_in_context
 
 from budget_otel import gate, refusing, settings, telemetry
 from budget_otel.activity import Activity, Args, Kwargs
@@ -19,6 +19,7 @@ from budget_otel.tool import Tool
 
 #: The context key of the tool call that a framework is making.
 HOST = create_key("budget_otel.host")
+_INTERNAL = SpanKind.INTERNAL
 
 
 class Call(Activity):
@@ -114,12 +115,12 @@ class ToolCall(Call):
         return (settings.tool_mixin,)
 
     def start(self) -> None:
-        tool, context = self.tool, self.context
-        host: Any = context.get(HOST)
-        if host is not None and host.take(tool, self.args, self.kwargs):
+        tool = self.tool
+        context: Mapping[str, Any] = self.context
+        if HOST in context and (host := context[HOST]) and host.take(tool, self.args, self.kwargs):
             self.run, self.accounts = host.run, [each for each in host.accounts if each not in host.timed]
             return
-        run: Run = context.get(RUN) or self._find_run(tool)  # type: ignore[assignment]
+        run: Run = context[RUN] if RUN in context else self._find_run(tool)
         self.run = run
         self.accounts = accounts = self._accounts_in(run) if tool.policies else run._accounts
         counts_repeats = run._counts_repeats or tool.counts_repeats
@@ -160,14 +161,13 @@ class ToolCall(Call):
 
     def _trace(self, tracer: Tracer, run: Run, admitted: bool) -> None:
         tool, context, own, limited = self.tool, self.context, run._own, run._limited
-        used = own.tally.used["tool_calls"]
         attributes: dict[str, Any] = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": tool.name,
             "budget.name": own.policy._label,
             "budget.run.id": run.id,
             "budget.outcome": "charged" if admitted else "refused",
-            "budget.tool_calls.used": used,
+            "budget.tool_calls.used": own.tally.used["tool_calls"],
         }
         if "tool_calls" in limited.limits:
             left = limited.limits["tool_calls"] - limited.tally.used["tool_calls"]
@@ -179,7 +179,7 @@ class ToolCall(Call):
             self.span, self.own_span = theirs, False
             spans.annotate(theirs, attributes)
             return
-        self.span = span = tracer.start_span(tool.span_name, context, attributes=attributes)
+        self.span = span = tracer.start_span(tool.span_name, context, _INTERNAL, attributes)
         self.context = set_span_in_context(span, context)
 
     async def finish_async(self, error: BaseException | None, result: object = None) -> None:

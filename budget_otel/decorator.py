@@ -56,7 +56,7 @@ def traced_budget(
         check_wrappable(function)
         _check_not_wrapped(function)
         tool = Tool(names.tidy(name or _name_of(function)), budgets, price, function)
-        wrapper = wrap(function, functools.partial(ToolCall if kind == "tool" else WrappedModelCall, tool))
+        wrapper = wrap(function, ToolCall if kind == "tool" else WrappedModelCall, tool)
         if kind == "tool":
             names.know(tool.name)
         setattr(wrapper, names.MARK, tool)

@@ -34,7 +34,7 @@ def admit(
     for account in accounts:
         marks = account.marks
         for counter in amounts:
-            if counter in marks and account.tally.used[counter] >= marks[counter]:
+            if counter in marks and account.tally.used.get(counter, 0) >= marks[counter]:
                 _warn(run, account, counter, account.tally.used[counter])
         if repeat is not None and account.tally.repeats.get(repeat, 0) >= marks.get("repeats", inf):
             _warn(run, account, "repeats", account.tally.repeats[repeat])

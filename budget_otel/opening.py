@@ -91,10 +91,10 @@ class Opening(Activity):
         store.read(every)
         own.cut_short = own.cut_short or bool(own.tally.used.get(CUT_SHORT))
         gate.review(run, every)
-        reading = window = Reading.of(own)
+        reading = window = Reading(own)
         if limited is not own:
-            window = Reading.of(limited)
-            reading = Reading(reading.used, window.allowed)
+            window = Reading(limited)
+            reading.allowed = window.allowed
         run._meter.measured(reading.used, window.shares())
         for account in accounts:
             _finished(account, store, measure=account is not own)
@@ -115,7 +115,7 @@ class Opening(Activity):
 def _finished(account: Account, store: Store, *, measure: bool) -> None:
     policy = account.policy
     if measure:
-        reading = Reading.of(account)
+        reading = Reading(account)
         metrics.active.budget(policy).measured(reading.used, reading.shares())
     if policy.per_tool:
         names.report_unknown(policy.name, policy.per_tool)

@@ -17,7 +17,7 @@ def refuse(run: Run, denials: Sequence[Denial], key: tuple[str, str], span: Span
     """Record a call's denials on its runs and in the metrics. Returns the refusal that speaks for them."""
     kind, name = key
     if not denials[0].account.shadow:
-        denials = [denial := max(denials, key=lambda denial: _stops_all_tools(denial, name))]
+        denials = [denial := next((each for each in denials if _stops_all_tools(each, name)), denials[0])]
         cut_short(run)
         if kind == "tool":
             if _stops_all_tools(denial, name) and denial.counter != "store":
@@ -35,9 +35,12 @@ def refuse(run: Run, denials: Sequence[Denial], key: tuple[str, str], span: Span
 
 
 def cut_short(run: Run) -> None:
-    unaware = [each._own for each in run._outward() if each._remote and not each._own.cut_short]
+    unaware = []
     for each in run._outward():
-        each._own.cut_short = True
+        if not each._own.cut_short:
+            each._own.cut_short = True
+            if each._remote:
+                unaware.append(each._own)
     _tell_owners(run, unaware, CUT_SHORT)
 
 

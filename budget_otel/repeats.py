@@ -11,6 +11,9 @@ from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from enum import Enum
 from typing import Any
 
+_SCALARS = (int, float, type(None), bytes, bytearray)
+_MAPPINGS = (dict, Mapping)
+_SEQUENCES = (list, tuple, ValuesView)
 _MAX_DEPTH = 64
 _MAX_PINNED = 256
 _UNROUNDED = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
@@ -53,26 +56,28 @@ def _parameters(function: Callable[..., Any] | None) -> Iterator[inspect.Paramet
 def _encode(value: Any, path: tuple[int, ...]) -> bytes:
     if isinstance(value, str):
         return b"s%d:%b" % (len(value), value.encode("utf-8", "surrogatepass"))
-    if value is None or isinstance(value, bool):
-        return b"%a;" % (value,)
-    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-        return b"i%x;" % int(value)
-    if isinstance(value, float):
-        return b"f%a;" % float(value)
-    if isinstance(value, bytes | bytearray):
-        return b"b%d:%b" % (len(value), bytes(value))
+    if isinstance(value, _SCALARS):
+        return _encode_scalar(value)
     if id(value) in path:
         return b"^%d;" % path.index(id(value))
     if len(path) > _MAX_DEPTH:
         return _identity(value)
-    path = (*path, id(value))
-    if isinstance(value, list | tuple | ValuesView):
-        return b"[%b]" % b"".join([_encode(item, path) for item in value])
-    if isinstance(value, Mapping):
+    path += (id(value),)
+    if isinstance(value, _MAPPINGS):
         return b"{%b}" % b"".join(sorted([_encode(k, path) + _encode(v, path) for k, v in value.items()]))
+    if isinstance(value, _SEQUENCES):
+        return b"[%b]" % b"".join([_encode(item, path) for item in value])
     if isinstance(value, Set):
         return b"<%b>" % b"".join(sorted([_encode(item, path) for item in value]))
     return _encode_object(value, path)
+
+
+def _encode_scalar(value: Any) -> bytes:
+    if value is None or value is True or value is False:
+        return b"%a;" % (value,)
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        return b"i%x;" % int(value)
+    return b"f%a;" % float(value) if isinstance(value, float) else b"b%d:%b" % (len(value), bytes(value))
 
 
 def _encode_object(value: Any, path: tuple[int, ...]) -> bytes:

@@ -1,31 +1,34 @@
 """What an account says of itself: as a table, as span attributes, and as shares of its limits."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from budget_otel.stores.account import Account
 from budget_otel.usage import COUNTERS, TOKEN_COUNTERS, TOOL, limit_of, plain, shown
 
 _TOOLS_ON_SPAN = 20  # A span has room for 128 attributes.
 _ORDER = (*COUNTERS, "repeats", "seconds")
-_ATTRIBUTES = {counter: (f"budget.{counter}.used", f"budget.{counter}.allowed") for counter in _ORDER}
 
 
-class Reading(NamedTuple):
-    """What was used and what is allowed, by counter."""
+def _keys(name: str) -> tuple[str, str]:
+    return f"budget.{name}.used", f"budget.{name}.allowed"
 
-    used: dict[str, float]
-    allowed: dict[str, float]
 
-    @classmethod
-    def of(cls, account: Account) -> "Reading":
-        used: dict[str, float] = {**account.tally.used, "seconds": account.elapsed()}
-        allowed: dict[str, float] = {**account.limits}
+_ATTRIBUTES = {counter: _keys(counter) for counter in _ORDER}
+
+
+class Reading:
+    """What an account has used and what it allows, by counter."""
+
+    __slots__ = ("allowed", "used")
+
+    def __init__(self, account: Account) -> None:
+        self.used: dict[str, float] = {**account.tally.used, "seconds": account.elapsed()}
+        self.allowed: dict[str, float] = {**account.limits}
         if account.policy.seconds is not None:
-            allowed["seconds"] = account.policy.seconds
+            self.allowed["seconds"] = account.policy.seconds
         if account.repeats is not None:
-            allowed["repeats"] = account.repeats
-            used["repeats"] = max(account.tally.repeats.copy().values(), default=0)
-        return cls(used, allowed)
+            self.allowed["repeats"] = account.repeats
+            self.used["repeats"] = max(account.tally.repeats.copy().values(), default=0)
 
     def shares(self) -> dict[str, float]:
         """The share of each limit that was used. For `per_tool`, the greatest."""
@@ -37,16 +40,19 @@ class Reading(NamedTuple):
         return shares
 
     def attributes(self) -> dict[str, Any]:
-        used, allowed = self
-        counters = [counter for counter in _ORDER if counter in allowed or used.get(counter)]
-        if tools := [counter for counter in allowed if counter not in _ATTRIBUTES]:
-            counters += sorted(tools, key=lambda tool: -used.get(tool, 0))[:_TOOLS_ON_SPAN]
-        attributes = {}
-        for counter in counters:
-            keys = _ATTRIBUTES.get(counter) or _tool_attributes(counter)
-            attributes[keys[0]] = plain(counter, used.get(counter, 0))
+        used, allowed, attributes = self.used, self.allowed, {}
+        names = _ATTRIBUTES
+        if not allowed.keys() <= names.keys():
+            tools = sorted(allowed.keys() - names.keys(), key=lambda tool: (-used.get(tool, 0), tool))
+            names = names | {
+                tool: _keys(f"per_tool.{tool.removeprefix(TOOL)}") for tool in tools[:_TOOLS_ON_SPAN]
+            }
+        for counter, (used_key, allowed_key) in names.items():
             if counter in allowed:
-                attributes[keys[1]] = plain(counter, allowed[counter])
+                attributes[used_key] = plain(counter, used.get(counter, 0))
+                attributes[allowed_key] = plain(counter, allowed[counter])
+            elif amount := used.get(counter):
+                attributes[used_key] = plain(counter, amount)
         return attributes
 
     def table(self) -> str:
@@ -73,13 +79,8 @@ class Reading(NamedTuple):
 
     def is_blind(self) -> bool:
         """Whether tools ran under model limits, with no sign of the model that must have asked for them."""
-        used, allowed = self
+        used, allowed = self.used, self.allowed
         if not used.get("tool_calls") or used.get("model_calls") or used.get("tokens"):
             return False
         unspent_dollars = "usd" in allowed and not used.get("usd")
         return unspent_dollars or any(name in allowed for name in ("model_calls", *TOKEN_COUNTERS))
-
-
-def _tool_attributes(counter: str) -> tuple[str, str]:
-    name = f"budget.per_tool.{counter.removeprefix(TOOL)}"
-    return f"{name}.used", f"{name}.allowed"

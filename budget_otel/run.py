@@ -152,7 +152,7 @@ class Run:
         own = self._own
         if not own.cut_short and self._store.blocking:
             self._store.read((own,))
-            own.cut_short = own.cut_short or bool(own.tally.used[CUT_SHORT])
+            own.cut_short = own.cut_short or bool(own.tally.used.get(CUT_SHORT))
         return own.cut_short
 
     def __repr__(self) -> str:
@@ -161,7 +161,7 @@ class Run:
     def __str__(self) -> str:
         self._store.read((self._limited,))
         title = f"Run of {self._policy.name!r}{' (cut short)' if self.cut_short else ''}"
-        return f"{title}\n{Reading.of(self._limited).table()}"
+        return f"{title}\n{Reading(self._limited).table()}"
 
     def _outward(self) -> Iterator["Run"]:
         run: Run | None = self

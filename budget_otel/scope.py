@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
 
-from opentelemetry.context import attach, detach, get_current
+from opentelemetry.context import Context, attach, detach, get_current
 
 from budget_otel.opening import Opening
 from budget_otel.policy import Policy
@@ -29,10 +29,11 @@ class RunScope:
         if isinstance(function, staticmethod | classmethod):
             return type(function)(self(function.__func__))
         check_wrappable(function)
-        wrapped: F = wrap(
-            function, lambda context, _args, _kwargs: Opening(self._policy, self._window_key, context)
-        )
+        wrapped: F = wrap(function, RunScope._begin, self)
         return wrapped
+
+    def _begin(self, context: Context, *_arguments: object) -> Opening:
+        return Opening(self._policy, self._window_key, context)
 
     def __enter__(self) -> Run:
         opening = self._prepare()
@@ -63,7 +64,7 @@ class RunScope:
     def _prepare(self) -> Opening:
         if self._opening is not None:
             raise RuntimeError("This run is already open. Call budget.run() again for each `with` block.")
-        return Opening(self._policy, self._window_key, get_current())
+        return self._begin(get_current())
 
     def _attach(self, opening: Opening) -> Run:
         assert opening.run is not None

@@ -35,6 +35,7 @@ tool_mixin: type[Exception] | None = None
 def store() -> Store:
     """The store for a new run. The environment can choose one even if `setup` is never called."""
     chosen = active.store
-    if chosen is None and STORE_VARIABLE in os.environ and (url := os.environ[STORE_VARIABLE]):
-        chosen = active.use_store(url)
-    return memory.default if chosen is None or getattr(chosen, "copied", False) else chosen
+    if chosen is None:
+        url = os.environ.get(STORE_VARIABLE)
+        chosen = active.store = active.use_store(url) if url else memory.default
+    return memory.default if getattr(chosen, "copied", False) else chosen

@@ -1,6 +1,5 @@
 """Carries the context, and so the run, into threads and thread pools."""
 
-import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -14,18 +13,21 @@ from budget_otel.run import RUN
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 _instrumentor = ThreadingInstrumentor()
 _lock = threading.Lock()
+_gaps_closed = False
 
 
 def follow() -> None:
     """Instrument threads. This is called when a run opens, so that importing patches nothing."""
-    if not (_instrumentor.is_instrumented_by_opentelemetry and _close_gaps.cache_info().currsize):
+    global _gaps_closed
+    if not (_gaps_closed and _instrumentor.is_instrumented_by_opentelemetry):
         with _lock:
-            _close_gaps()
+            if not _gaps_closed:
+                _close_gaps()
+                _gaps_closed = True
             if not _instrumentor.is_instrumented_by_opentelemetry:
                 _instrumentor.instrument()
 
 
-@functools.cache
 def _close_gaps() -> None:
     """The instrumentor misses `Thread` subclasses with a `run`, future callbacks and `ThreadPool`."""
     wrapt.wrap_function_wrapper(threading.Thread, "start", _start)

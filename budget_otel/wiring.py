@@ -129,6 +129,8 @@ def setup(
     flags["allow_on_store_error"] = None if on_store_error is None else on_store_error == "allow"
     rates = {} if prices is None else checked_prices(prices)
     with _lock:
+        if store is None and settings.active.store_source is None:
+            store = os.environ.get(settings.STORE_VARIABLE) or None
         chosen = settings.store() if store is None else settings.active.use_store(store)
         handle = current = current or Handle()
         if chosen not in handle._stores:

@@ -3,12 +3,14 @@
 import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import wrapt
 from opentelemetry.context import Context, get_current
 
 from budget_otel.activity import Activity, Args, Kwargs
+
+S = TypeVar("S")
 
 
 def check_wrappable(function: object) -> None:
@@ -23,20 +25,22 @@ def check_wrappable(function: object) -> None:
         raise TypeError(f"A budget's decorator wraps a function, got {kind}")
 
 
-def wrap(function: Callable[..., Any], begin: Callable[[Context, Args, Kwargs], Activity]) -> Any:
-    """A function of the same kind, name and signature, each of whose calls is an activity."""
+def wrap(
+    function: Callable[..., Any], begin: Callable[[S, Context, Args, Kwargs], Activity], subject: S
+) -> Any:
+    """A function of the same kind, name and signature, each of whose calls is an activity on `subject`."""
     is_function = inspect.isroutine(function) or isinstance(function, functools.partial)
     target = function if is_function else type(function).__call__
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        return begin(get_current(), args, kwargs).call(function, args, kwargs)
+        return begin(subject, get_current(), args, kwargs).call(function, args, kwargs)
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await begin(get_current(), args, kwargs).call_async(function, args, kwargs)
+        return await begin(subject, get_current(), args, kwargs).call_async(function, args, kwargs)
 
     def generator(_wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         args = args if instance is None else (instance, *args)
-        activity = begin(get_current(), args, kwargs)
+        activity = begin(subject, get_current(), args, kwargs)
         return (activity.iterate if shape is _yields else activity.iterate_async)(function, args, kwargs)
 
     if inspect.iscoroutinefunction(target):

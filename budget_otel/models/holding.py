@@ -68,4 +68,4 @@ class Holder:
         return sum(each.held.get(counter, 0) for each in self._callers if account in each.accounts)
 
     def _held_by_others(self, account: Account, counter: str) -> int:
-        return max(0, account.tally.held[counter] - self._request.held.get(counter, 0))
+        return max(0, account.tally.held.get(counter, 0) - self._request.held.get(counter, 0))

@@ -162,7 +162,7 @@ def is_last(run: Run, accounts: Sequence[Account], worst: WorstCase | None, usef
             continue
         if (
             account.tools_off == account.tally.ends
-            or account.tally.used[TOOLS_OFF]
+            or account.tally.used.get(TOOLS_OFF)
             or account.limits.get("model_calls", math.inf) <= account.tally.used["model_calls"]
         ):
             return True

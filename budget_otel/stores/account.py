@@ -1,13 +1,14 @@
 """What stores work on: accounts, their tallies, holds and denials."""
 
 import json
-from collections import defaultdict
 from time import monotonic
 from typing import Any, NamedTuple
 
 from budget_otel.policy import Policy
-from budget_otel.usage import Amounts
+from budget_otel.usage import COUNTERS, Amounts
 
+#: Every tally has these counters, so that they can be read without a check.
+NOTHING = dict.fromkeys(COUNTERS, 0)
 _SELDOM_USED = ("excused", "holds", "leases", "gone", "lost")
 
 
@@ -40,11 +41,11 @@ class Tally:
     )
 
     def __init__(self) -> None:
-        self.used: defaultdict[str, int] = defaultdict(int)
+        self.used = NOTHING.copy()
         #: What a shadow budget was charged for calls that enforcement would have refused.
         self.excused: dict[str, int] = {}
         #: The sum of the holds.
-        self.held: defaultdict[str, int] = defaultdict(int)
+        self.held: dict[str, int] = {}
         self.holds: dict[str, Amounts] = {}
         #: When each hold's holder is presumed dead. Only a shared store has leases.
         self.leases: dict[str, int] = {}

@@ -1,10 +1,9 @@
 """The arithmetic of admission. The store that calls it makes each step atomic; ledger.lua is its twin."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from time import time_ns
 
-from budget_otel.stores.account import Account, Denial, Hold, Tally
+from budget_otel.stores.account import NOTHING, Account, Denial, Hold, Tally
 from budget_otel.usage import Amounts
 from budget_otel.window import end_of
 
@@ -15,7 +14,7 @@ def admit(
     """Charge every account, or none. The call is admitted unless an enforcing account denies it."""
     denials: tuple[Denial, ...] = ()
     for account in accounts:
-        if denial := _check(account, amounts, repeat, hold):
+        if (denial := _check(account, amounts, repeat, hold)) is not None:
             denials += (denial,)
     if denials and (enforced := [denial for denial in denials if not denial.account.shadow]):
         return enforced
@@ -27,7 +26,7 @@ def admit(
             tally.ends = end_of(account.window, now())
         used = tally.used
         for counter in amounts:
-            used[counter] += amounts[counter]
+            used[counter] = used.get(counter, 0) + amounts[counter]
         if denials and any(denial.account is account for denial in denials):
             _add(tally.excused, amounts, 1)
         elif repeat is not None and account.repeats is not None:
@@ -58,7 +57,7 @@ def settle(accounts: Sequence[Account], amounts: Amounts, hold: Hold | None) -> 
 def reset(account: Account) -> None:
     """Forget the charges. Requests in flight keep their holds."""
     tally = account.tally
-    tally.used.clear()
+    tally.used = NOTHING.copy()
     tally.repeats.clear()
     tally.excused.clear()
 
@@ -70,7 +69,7 @@ def advance(account: Account, time: int) -> None:
         tally.suspect = True  # Another deploy may have charged it under other limits.
         if 0 < tally.ends <= time:
             tally.gone = {hold_id: {} for hold_id in tally.holds}
-            tally.used, tally.held = defaultdict(int), defaultdict(int)
+            tally.used, tally.held = NOTHING.copy(), {}
             tally.excused, tally.holds, tally.leases, tally.lost, tally.ends = {}, {}, {}, {}, 0
     for hold_id in [hold_id for hold_id, lease in tally.leases.items() if lease <= time]:
         tally.gone[hold_id] = tally.holds[hold_id]
@@ -89,7 +88,7 @@ def restore(account: Account, seen: Tally, time: int) -> None:
         if seen.ends <= time:
             return
         if tally.ends <= time:
-            tally.used, tally.ends = defaultdict(int), seen.ends
+            tally.used, tally.ends = NOTHING.copy(), seen.ends
     # A new tally has only what was charged since the loss. An old copy of the same one has part of `seen`.
     had = tally.lost.get(str(seen.born), {}) if reborn else tally.used
     missing = {name: n - had.get(name, 0) for name, n in seen.used.copy().items() if n > had.get(name, 0)}
@@ -120,8 +119,8 @@ def _check(account: Account, amounts: Amounts, repeat: str | None, hold: Hold | 
         _add(amounts, tally.excused, -1)
     for counter in limits if tally.suspect else amounts:
         if counter in limits:
-            used = tally.used[counter]
-            if used + tally.held[counter] + amounts.get(counter, 0) > limits[counter]:
+            used = tally.used.get(counter, 0)
+            if used + tally.held.get(counter, 0) + amounts.get(counter, 0) > limits[counter]:
                 return Denial(account, counter, limits[counter], used)
     if repeat is not None and account.repeats is not None:
         seen = tally.repeats.get(repeat, 0)

@@ -44,6 +44,8 @@ class BudgetMeter:
         self.policy: Policy | None = None
         self.calls: dict[tuple[str, str], CallMeter] = {}
         self._usage: dict[str, Histogram] = {}
+        self._shares: dict[str, Histogram] = {}
+        self._refused: dict[tuple[str, bool], Counter] = {}
 
     def _bind(self) -> None:
         families, label = self._families, self._label
@@ -78,7 +80,10 @@ class BudgetMeter:
         return self.calls[key]
 
     def _refusals(self, limit: str, shadow: bool) -> Counter:
-        return self._families.refusals.labels(self._label, limit, "shadow" if shadow else "enforce")
+        if (limit, shadow) not in self._refused:
+            mode = "shadow" if shadow else "enforce"
+            self._refused[limit, shadow] = self._families.refusals.labels(self._label, limit, mode)
+        return self._refused[limit, shadow]
 
     @guarded
     def refused(self, limit: str, shadow: bool, exemplar: dict[str, str] | None) -> None:
@@ -123,9 +128,12 @@ class BudgetMeter:
     def measured(self, used: Mapping[str, float], shares: Mapping[str, float]) -> None:
         """Record what one run used, and which share of each limit that is."""
         for limit, series in self._usage.items():
-            series.observe(plain(limit, used[limit]) if limit in used else 0)
+            amount = used[limit]
+            series.observe(amount and plain(limit, amount))
         for limit, share in shares.items():
-            self._families.utilization.labels(self._label, limit).observe(share)
+            if limit not in self._shares:
+                self._shares[limit] = self._families.utilization.labels(self._label, limit)
+            self._shares[limit].observe(share)
 
 
 class Metrics:

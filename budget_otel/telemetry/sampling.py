@@ -154,12 +154,14 @@ def record_within(
         kind: Any = None,
         attributes: Any = None,
         links: Any = None,
-        **more: Any,
+        trace_state: Any = None,
     ) -> SamplingResult:
-        if more:
-            result: SamplingResult = decide(parent_context, trace_id, name, kind, attributes, links, **more)
-        else:
-            result = decide(parent_context, trace_id, name, kind, attributes, links)
+        # A tracer passes no trace state, and samplers written for it may not take one.
+        result: SamplingResult = (
+            decide(parent_context, trace_id, name, kind, attributes, links)
+            if trace_state is None
+            else decide(parent_context, trace_id, name, kind, attributes, links, trace_state)
+        )
         if result.decision is sampled or not in_a_run(
             get_current() if parent_context is None else parent_context
         ):

@@ -6,6 +6,7 @@ from time import perf_counter
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased
 
 from budget_otel import Budget, BudgetExceeded, setup, traced_budget
 from tests.benchmarks import handwritten, peers
@@ -51,7 +52,8 @@ def untraced():
 
 def traced():
     heading("Traced")
-    plain = TracerProvider().get_tracer("plain")
+    # The default sampler is one object, which setup changes for every provider that has it.
+    plain = TracerProvider(ParentBased(ALWAYS_ON)).get_tracer("plain")
     provider = TracerProvider()
     handle = setup(tracer_provider=provider)
     compare("Admitted call", ours, "agentguard47, with its OTel sink", peers.agentguard_call(search), 1 / 2.2)
@@ -60,6 +62,9 @@ def traced():
     compare(
         "Span outside any run", bare(provider.get_tracer("app")), "without our processor", bare(plain), 1.1
     )
+    request = lambda: trace.use_span(plain.start_span("request"))  # noqa: E731
+    outside = [within(request, bare(tracer)) for tracer in (provider.get_tracer("app"), plain)]
+    compare("The same, with a parent", outside[0], "without our processor", outside[1], 1.1)
     compare("Opening and closing a run", loop(empty_run), "bare span", bare(plain), 5, n=300)
     for title, (work, n) in variants().items():
         compare(title, work, "plain admitted call", ours, n=n)

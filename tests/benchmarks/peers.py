@@ -10,6 +10,7 @@ import agentguard
 from agentguard.instrument import trace_tool
 from agentguard.sinks.otel import OtelTraceSink
 from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased
 
 from budget_otel import Budget
 from examples.scripted_model import Reply, ScriptedModel
@@ -23,7 +24,9 @@ REPLY = Reply(input_tokens=10, output_tokens=1331, delay=0.3)
 
 def agentguard_call(function):
     guard = agentguard.BudgetGuard(max_calls=10**9)
-    traced = trace_tool(agentguard.Tracer(OtelTraceSink(TracerProvider()), watermark=False))(function)
+    traced = trace_tool(
+        agentguard.Tracer(OtelTraceSink(TracerProvider(ParentBased(ALWAYS_ON))), watermark=False)
+    )(function)
 
     def call(*args):
         guard.consume(calls=1)
