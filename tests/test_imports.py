@@ -36,5 +36,5 @@ def test_imports_point_one_way():
 
 def test_values_know_nothing_of_telemetry():
     users = {module for module, target in imports() if target[0] in ("opentelemetry", "prometheus_client")}
-    assert "gate" in users
+    assert "call" in users
     assert not users & set(LAYERS[0].split())

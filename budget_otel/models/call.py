@@ -154,7 +154,7 @@ class ModelCall(Call):
         self._let_through(denials, worst)
 
     def _turn_away(self, denials: Sequence[Denial]) -> NoReturn:
-        self._trace({"budget.outcome": "refused"})
+        self._trace({}, "refused")
         self.run._meter.turned_away(self.request.key)
         raise self._refuse(denials)
 
@@ -173,18 +173,18 @@ class ModelCall(Call):
         self.grant = Grant(
             cap, tools_off, serial, None if deadline is None else max(deadline - monotonic(), 0.001)
         )
-        changes = {"budget.output_cap": cap, "budget.last_answer": tools_off}
-        self._trace(
-            {"budget.outcome": "charged", **{name: value for name, value in changes.items() if value}}
-        )
+        marks = {"budget.output_cap": cap, "budget.last_answer": tools_off}
+        self._trace({name: value for name, value in marks.items() if value}, "charged")
         if denials:
             self._refuse(denials)
         elif tools_off:
             spans.exemplar(self.span)  # The run is cut short, so its trace is worth keeping too.
         self.context = set_value(ENCLOSING, request, self.context)
 
-    def _trace(self, attributes: dict[str, Any]) -> None:
+    def _trace(self, attributes: dict[str, Any], outcome: str | None) -> None:
         run, request = self.run, self.request
+        if outcome == "refused" or (outcome and not self.retry):  # A retry's span is not another call.
+            attributes["budget.outcome"] = outcome
         shared = next(
             (span for span in (request.own_span, request.their_span()) if span and span.is_recording()), None
         )
@@ -203,7 +203,7 @@ class ModelCall(Call):
     def expired(self) -> Exception:
         if not self.own_span and self.span is not None and not self.span.is_recording():
             self.own_span = True  # The SDK ended its span when the connection closed.
-            self._trace({"budget.outcome": "charged"})
+            self._trace({}, None)
         return super().expired()
 
     def report(self, spend: Spend | None, *, metered: bool = True, retryable: bool = False) -> None:

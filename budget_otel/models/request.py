@@ -136,8 +136,14 @@ class Request:
         """Charge what is known so far. The rest of the hold stays, since the reply may still be coming."""
         with self._lock:
             if not self.done and self.so_far is not None:
+                spend = self.so_far()
                 self.count()
-                self._posted = self._post(self.so_far(), metered=False, keep_hold=True)
+                posted = self._post(spend, metered=False, keep_hold=True)
+                if self.done:  # The garbage collector charged it in full just now, on this thread.
+                    self.held, undone = {}, {name: -n for name, n in posted.items()}
+                    gate.settle(self.run, self.accounts, undone, Hold(self.hold_id, {}, {}))
+                else:
+                    self._posted = posted
 
     def _post(self, spend: Spend, metered: bool, keep_hold: bool) -> Amounts:
         tokens = spend.input + spend.output

@@ -24,9 +24,7 @@ def admit(
             _add(tally.used, tally.gone.pop(hold.id), -1, floor=0)
         if account.window is not None and not tally.ends:
             tally.ends = end_of(account.window, now())
-        used = tally.used
-        for counter in amounts:
-            used[counter] = used.get(counter, 0) + amounts[counter]
+        _add(tally.used, amounts, 1)
         if denials and any(denial.account is account for denial in denials):
             _add(tally.excused, amounts, 1)
         elif repeat is not None and account.repeats is not None:
@@ -139,6 +137,11 @@ def _replace(tally: Tally, hold: Hold) -> None:
         _add(tally.held, hold.amounts, 1)
 
 
-def _add(counts: dict[str, int], amounts: Amounts, sign: int, floor: int = -(2**63)) -> None:
-    for counter, amount in amounts.items():
-        counts[counter] = max(floor, counts.get(counter, 0) + sign * amount)
+def _add(counts: dict[str, int], amounts: Amounts, sign: int, floor: int | None = None) -> None:
+    # No call comes between a read and its write, so the garbage collector cannot settle a stream there.
+    for counter in amounts:
+        if counter not in counts:
+            counts[counter] = 0
+        counts[counter] += sign * amounts[counter]
+        if floor is not None and counts[counter] < floor:
+            counts[counter] = floor

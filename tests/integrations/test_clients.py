@@ -11,6 +11,7 @@ from decimal import Decimal
 import pytest
 
 from budget_otel import Budget, BudgetExceeded, record_usage, setup, traced_budget
+from budget_otel.models import prices
 from examples.scripted_model import Reply
 from tests.support import attempt, holds, tool
 from tests.support.clients import PRICES, Chat, Messages, Responses, bill
@@ -156,7 +157,11 @@ def test_a_retry_is_the_same_model_call(api, model, seen, mode):
         api.whole(mode, tools=["search"])
     assert [request["tool_choice"] for request in model.requests] == [api.off] * 3
     assert (run.used.model_calls, run.used.tokens, holds(run)) == (1, 30, [])
-    assert seen.metric("budget_calls_total") == 1
+    assert (
+        seen.metric("budget_calls_total")
+        == sum("budget.outcome" in span.attributes for span in seen.spans())
+        == 1
+    )
 
 
 def test_a_rejected_request_is_a_call_that_spends_no_tokens(api, model, seen):
@@ -392,3 +397,12 @@ def test_a_batch_is_rejected_under_a_limit_that_it_would_escape(api, seen):
     with Budget("q", tool_calls=1).run():
         batch()
     assert seen.metric("budget_unmetered_calls_total") == 1
+
+
+def test_a_stream_that_is_collected_just_as_its_run_closes_is_charged_once(api, seen, monkeypatch):
+    cost = prices.cost
+    with Budget("q", tokens=9000).run() as run:
+        streams = [api.ask(stream=True)]
+        monkeypatch.setattr(prices, "cost", lambda *args: (streams.clear(), gc.collect(), cost(*args))[-1])
+    assert (run.used.tokens, holds(run)) == (seen.metric("budget_tokens_total"), [])
+    assert run.used.tokens > 0
