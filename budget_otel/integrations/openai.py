@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import wrapt
@@ -42,10 +43,15 @@ def budgeted(client: Client) -> Client:
     http = (
         source._client
     )  # The SDK has no middleware, and no public way to read the client that it was given.
-    if isinstance(http, _Sync | _Async):
-        return client
-    copy: Client = source.copy(http_client=(_Sync if isinstance(client, openai.OpenAI) else _Async)(http))
+    proxy = _Sync if isinstance(client, openai.OpenAI) else _Async
+    copy: Client = type(source).copy(source, http_client=http if isinstance(http, proxy) else proxy(http))
+    vars(copy)["copy"] = vars(copy)["with_options"] = partial(_copied, copy)
     return copy
+
+
+def _copied(client: Any, **options: Any) -> Any:
+    """A copy that is given a new `http_client` would otherwise lose its budget."""
+    return budgeted(type(client).copy(client, **options))
 
 
 class _Sync(wrapt.ObjectProxy):  # type: ignore[type-arg]

@@ -1,3 +1,4 @@
+import openai
 import pytest
 
 from budget_otel import Budget
@@ -64,3 +65,10 @@ def test_the_original_client_is_left_alone(model):
         assert api.ask().choices
     with pytest.raises(TypeError, match="takes an OpenAI client"):
         budgeted("client")
+
+
+def test_a_copy_with_a_new_http_client_keeps_its_budget(model):
+    api = Chat(model)
+    client = api.sync.with_options(timeout=5).with_options(http_client=openai.DefaultHttpxClient())
+    with Budget("q", model_calls=0).run():
+        assert attempt(api.ask, client=client).limit == "model_calls"
