@@ -27,11 +27,11 @@ class Budget(Policy):
     a budget only measures, and with `shadow=True` it only reports what it would have refused.
     """
 
-    _latest: opening.Latest = field(init=False)
+    _last: opening.LastFinished = field(init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "_latest", opening.latest.setdefault(self.name, opening.Latest()))
+        object.__setattr__(self, "_last", opening.last_finished.setdefault(self.name, opening.LastFinished()))
         _defined.setdefault(self.name, self)
         metrics.active.budget(self)
 
@@ -97,8 +97,8 @@ class Budget(Policy):
         for reference in alive.valuerefs():
             if (run := reference()) and (account := run._account_of(self.name)):
                 _reset(account, run._store)
-        if self._latest.found:
-            _reset(*self._latest.found)
+        if self._last.found:
+            _reset(*self._last.found)
 
     def _account_key(self, key: Key | None) -> str:
         if self.window is None:
@@ -113,7 +113,7 @@ class Budget(Policy):
     def _find(self) -> tuple[Account, Store] | None:
         active = current_run()
         if active is None:
-            return self._latest.found
+            return self._last.found
         for run in active._outward():
             if account := run._account_of(self.name):
                 return account, run._store

@@ -9,11 +9,11 @@ from opentelemetry.trace import Span, SpanKind, Tracer, set_span_in_context
 
 from budget_otel import gate, refusing, settings, telemetry
 from budget_otel.activity import Activity, Args, Kwargs
-from budget_otel.context import run_in
+from budget_otel.context import run_in, with_model_accounts
 from budget_otel.opening import close, unscoped
 from budget_otel.refusal import BudgetExceeded, Refusal, error_for
 from budget_otel.run import RUN, Run
-from budget_otel.stores.account import Account, Denial
+from budget_otel.stores.account import Account, Denial, refuses
 from budget_otel.telemetry import metrics, spans
 from budget_otel.tool import Tool
 
@@ -57,7 +57,7 @@ class Call(Activity):
         if run := run_in(self.context):
             self.context = set_value(RUN, run, self.context)
             return run
-        if tool.policies or settings.active.require_run:
+        if any(not policy.shadow for policy in tool.policies) or settings.active.require_run:
             raise RuntimeError(
                 f"{tool.name}() was called outside any run, so its limits could not hold. Open one around "
                 'the work, as in `with Budget("request").run():`, or put `@Budget("call").run()` above '
@@ -119,6 +119,8 @@ class ToolCall(Call):
         context: Mapping[str, Any] = self.context
         if HOST in context and (host := context[HOST]) and host.take(tool, self.args, self.kwargs):
             self.run, self.accounts = host.run, [each for each in host.accounts if each not in host.timed]
+            if tool.bounds_models:
+                self._cover_models(host.accounts)
             return
         run: Run = context[RUN] if RUN in context else self._find_run(tool)
         self.run = run
@@ -126,7 +128,7 @@ class ToolCall(Call):
         counts_repeats = run._counts_repeats or tool.counts_repeats
         repeat = tool.fingerprint(self.args, self.kwargs) if counts_repeats else None
         denials = gate.admit(run, accounts, tool.amounts, repeat)
-        admitted = not denials or denials[0].account.shadow
+        admitted = not (denials and refuses(denials))
         self.started = monotonic()
         if run._tracer is not None:
             try:
@@ -134,15 +136,22 @@ class ToolCall(Call):
             except Exception as error:
                 telemetry.failed(error)
         self._count(admitted)
+        if tool.bounds_models:
+            self._cover_models(accounts)
         if denials:
             refused = self._refuse(denials)
             if not admitted:
                 raise refused
 
+    def _cover_models(self, accounts: Sequence[Account]) -> None:
+        own = [each for each in accounts if each.policy in self.tool.policies and each.policy._bounds_models]
+        self.context = with_model_accounts(own, self.context)
+
     def _accounts_in(self, run: Run) -> Sequence[Account]:
         return run._accounts_with(self.tool.policies)
 
     def _count(self, admitted: bool) -> None:
+        # As `BudgetMeter.charged` does, but every tool call passes here, so its wrappers are spared.
         try:
             tool, meters = self.tool, self.run._meter
             meter = meters.calls.get(tool.key) or meters.call(tool.key)

@@ -1,6 +1,8 @@
 """How a run travels: as an object in the OpenTelemetry context, and as an id in baggage."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from opentelemetry import baggage, context
 from opentelemetry.context import Context
@@ -8,9 +10,11 @@ from opentelemetry.context import Context
 from budget_otel import settings
 from budget_otel.joining import Joined, joined
 from budget_otel.run import RUN, Run
+from budget_otel.stores.account import Account
 from budget_otel.waiting import in_thread
 
 MEMBER = "budget.run"
+_MODEL_ACCOUNTS = context.create_key("budget_otel.model_accounts")
 
 _RUN_ID = re.compile("[0-9a-f]{32}")
 
@@ -45,6 +49,21 @@ def blocking(ctx: Context) -> bool:
     """Whether a call in this context will wait on I/O."""
     run: Run | None = ctx.get(RUN)  # type: ignore[assignment]
     return (settings.store() if run is None else run._store).blocking
+
+
+def with_model_accounts(accounts: Sequence[Account], ctx: Context) -> Context:
+    """Make the model spend within a tool answer to that tool's own budgets."""
+    outer: Any = ctx.get(_MODEL_ACCOUNTS, ())
+    return context.set_value(_MODEL_ACCOUNTS, (*outer, *accounts), ctx)
+
+
+def model_accounts(run: Run, ctx: Context) -> Sequence[Account]:
+    """The accounts that model spend in this context is charged to."""
+    within: Any = ctx.get(_MODEL_ACCOUNTS)
+    if not within:
+        return run._accounts
+    kept = run._home()._tool_accounts.values()
+    return tuple(dict.fromkeys((*run._accounts, *(account for account in within if account in kept))))
 
 
 def with_run(run: Run, ctx: Context) -> Context:

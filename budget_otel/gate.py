@@ -5,7 +5,7 @@ from math import inf
 from time import monotonic
 
 from budget_otel.run import Run
-from budget_otel.stores.account import Account, Denial, Hold
+from budget_otel.stores.account import Account, Denial, Hold, refuses
 from budget_otel.telemetry import spans
 from budget_otel.usage import Amounts
 
@@ -29,7 +29,7 @@ def admit(
                     return (overtime(account),)
                 late += (overtime(account),)
     denials = run._store.admit(accounts, amounts, repeat, hold)
-    if denials and not denials[0].account.shadow:
+    if denials and refuses(denials):
         return denials
     for account in accounts:
         marks = account.marks

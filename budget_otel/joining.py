@@ -7,7 +7,7 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-from budget_otel import settings, threads
+from budget_otel import settings
 from budget_otel.policy import Policy
 from budget_otel.run import Run, alive
 from budget_otel.stores import UNRESOLVED, Store, StoreError
@@ -42,7 +42,6 @@ class Joined(Run):
                 original = self._find()
                 if original is not None:
                     vars(self).update(vars(original), _unfinished=self._unfinished, _left=None, _context=None)
-                    threads.follow()
                 if original is None or original._own.key == UNRESOLVED:
                     self.stale_at = monotonic() + _TRUST_MISSING
                 self.found = original is not None
@@ -51,7 +50,7 @@ class Joined(Run):
     def _find(self) -> Run | None:
         if (local := alive.get(self.id)) and local._store is self._store:
             return local
-        if local and not local._store.blocking and getattr(local._store, "copied", False):
+        if local and local._store.copied:
             return local  # Its calls will explain that a forked child cannot spend it.
         try:
             found = self._store.lookup(self.id)

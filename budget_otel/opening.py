@@ -9,7 +9,7 @@ from opentelemetry.trace import set_span_in_context
 from budget_otel import gate, names, refusing, settings, threads
 from budget_otel.activity import Activity
 from budget_otel.context import run_in, with_run
-from budget_otel.policy import Policy
+from budget_otel.policy import UNSCOPED, Policy
 from budget_otel.refusal import error_for
 from budget_otel.report import Reading
 from budget_otel.run import CUT_SHORT, RUN, Run
@@ -18,23 +18,21 @@ from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics, spans
 from budget_otel.waiting import in_thread
 
-_UNSCOPED = Policy("unscoped")
 
-
-class Latest:
+class LastFinished:
     """A budget's account in the last run that finished. It lives as long as a `Budget` of that name."""
 
     found: tuple[Account, Store] | None = None
 
 
-latest: WeakValueDictionary[str, Latest] = WeakValueDictionary()
+last_finished: WeakValueDictionary[str, LastFinished] = WeakValueDictionary()
 
 
 def unscoped(context: Context) -> tuple[Run, Context]:
     """A run for one call that was made outside any. It has no span, and is not counted as a run."""
     threads.follow()
     metrics.add(metrics.active.families.unscoped)
-    run = Run(_UNSCOPED, None, settings.store())
+    run = Run(UNSCOPED, None, settings.store())
     return run, set_value(RUN, run, context)
 
 
@@ -56,13 +54,18 @@ class Opening(Activity):
         self.policy, self.window_key = policy, window_key
         self.context = context
         self.run: Run | None = None
+        self._asked_at = monotonic()
+
+    def _was_open(self, run: Run) -> bool:
+        """A generator's run starts at its first step, but belongs to the runs that it was called in."""
+        return run._own.closed is None or run._own.closed > self._asked_at
 
     def start(self) -> None:
         threads.follow()
         parent = run_in(self.context)
-        if parent is not None and not parent._remote and parent._own.closed is not None:
+        if parent is not None and not parent._remote and not self._was_open(parent):
             parent = next(
-                (each for each in parent._outward() if not (each._remote or each._own.closed)), None
+                (each for each in parent._outward() if not each._remote and self._was_open(each)), None
             )
         if parent is not None and parent._own.key == UNRESOLVED:
             # A run opened here would never learn its caller's limits, nor pass them on.
@@ -119,7 +122,7 @@ def _finished(account: Account, store: Store, *, measure: bool) -> None:
         metrics.active.budget(policy).measured(reading.used, reading.shares())
     if policy.per_tool:
         names.report_unknown(policy.name, policy.per_tool)
-    if (slot := latest.get(policy.name)) is not None:
+    if (slot := last_finished.get(policy.name)) is not None:
         slot.found = account, store
 
 

@@ -86,6 +86,10 @@ class Policy:
             marks["repeats"] = max(2, -(-self.repeats * top // bottom))  # A first call repeats nothing.
         return marks
 
+    @property
+    def _bounds_models(self) -> bool:
+        return any(counter in self._limits for counter in COUNTERS if counter != "tool_calls")
+
     def _options(self) -> dict[str, Any]:
         """The keyword arguments that would build this policy again."""
         given = {f.name: v for f in fields(self) if f.init and (v := getattr(self, f.name)) != f.default}
@@ -130,3 +134,7 @@ def _per_tool(given: object) -> dict[str, int]:
             raise ValueError(f"per_tool names {name!r} twice: keep one entry")
         limits[name] = count(f"per_tool[{name!r}]", limit)
     return limits
+
+
+#: The policy of the run that a call gets when it is made outside any.
+UNSCOPED = Policy("unscoped")

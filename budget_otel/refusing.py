@@ -7,7 +7,7 @@ from opentelemetry.trace import Span
 from budget_otel.gate import settle
 from budget_otel.refusal import Refusal, unavailable, wording
 from budget_otel.run import CUT_SHORT, MAX_REFUSALS, TOOLS_OFF, Run
-from budget_otel.stores.account import Account, Denial
+from budget_otel.stores.account import Account, Denial, refuses
 from budget_otel.telemetry import metrics, spans
 from budget_otel.usage import TOOL, limit_of, shown
 from budget_otel.window import reopening
@@ -16,7 +16,7 @@ from budget_otel.window import reopening
 def refuse(run: Run, denials: Sequence[Denial], key: tuple[str, str], span: Span | None) -> Refusal:
     """Record a call's denials on its runs and in the metrics. Returns the refusal that speaks for them."""
     kind, name = key
-    if not denials[0].account.shadow:
+    if refuses(denials):
         denials = [denial := next((each for each in denials if _stops_all_tools(each, name)), denials[0])]
         cut_short(run)
         if kind == "tool":

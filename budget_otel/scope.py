@@ -1,5 +1,6 @@
 """What `budget.run()` returns: the `with` block and the decorator around a run."""
 
+import contextlib
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar
@@ -29,6 +30,8 @@ class RunScope:
         if isinstance(function, staticmethod | classmethod):
             return type(function)(self(function.__func__))
         check_wrappable(function)
+        if getattr(function, "__globals__", None) is vars(contextlib):
+            raise TypeError("The decorators are in the wrong order: put @budget.run() below @contextmanager")
         wrapped: F = wrap(function, RunScope._begin, self)
         return wrapped
 

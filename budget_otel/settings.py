@@ -22,7 +22,7 @@ class Settings:
     prices: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def use_store(self, source: object) -> Store:
-        if self.store is None or source != self.store_source or getattr(self.store, "copied", False):
+        if self.store is None or source != self.store_source or self.store.copied:
             self.store, self.store_source = store_for(source, lambda: self.allow_on_store_error), source
         return self.store
 
@@ -38,4 +38,4 @@ def store() -> Store:
     if chosen is None:
         url = os.environ.get(STORE_VARIABLE)
         chosen = active.store = active.use_store(url) if url else memory.default
-    return memory.default if getattr(chosen, "copied", False) else chosen
+    return memory.default if chosen.copied else chosen

@@ -1,4 +1,4 @@
-"""Carries the context, and so the run, into threads and thread pools."""
+"""Carries the context, and so the run, into threads and pools."""
 
 import threading
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import wrapt
 from opentelemetry import context
 from opentelemetry.instrumentation.threading import ThreadingInstrumentor
 
+from budget_otel.processes import InRun
 from budget_otel.run import RUN
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
@@ -29,11 +30,12 @@ def follow() -> None:
 
 
 def _close_gaps() -> None:
-    """The instrumentor misses `Thread` subclasses with a `run`, future callbacks and `ThreadPool`."""
+    """The instrumentor misses `Thread` subclasses with a `run`, future callbacks and the other pools."""
     wrapt.wrap_function_wrapper(threading.Thread, "start", _start)
     wrapt.wrap_function_wrapper("concurrent.futures", "Future.add_done_callback", _add_callback)
     for method in _POOL_METHODS:
-        wrapt.wrap_function_wrapper("multiprocessing.pool", f"ThreadPool.{method}", _submit)
+        wrapt.wrap_function_wrapper("multiprocessing.pool", f"Pool.{method}", _submit)
+    wrapt.wrap_function_wrapper("concurrent.futures.process", "ProcessPoolExecutor.submit", _submit)
 
 
 def _in_context(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,8 +61,10 @@ def _add_callback(add: Callable[..., Any], _future: Any, args: Any, kwargs: Any)
     return add(_in_context(args[0] if args else kwargs["fn"]))
 
 
-def _submit(submit: Callable[..., Any], _pool: Any, args: Any, kwargs: Any) -> Any:
-    def call(func: Callable[..., Any], *rest: Any, **options: Any) -> Any:
-        return submit(_in_context(func), *rest, **options)
+def _submit(submit: Callable[..., Any], pool: Any, args: Any, kwargs: Any) -> Any:
+    from multiprocessing.pool import ThreadPool
 
-    return call(*args, **kwargs)
+    carry = _in_context if isinstance(pool, ThreadPool) else InRun
+    if args:
+        return submit(carry(args[0]), *args[1:], **kwargs)
+    return submit(**{**kwargs, "func": carry(kwargs["func"])})

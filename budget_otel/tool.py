@@ -26,6 +26,7 @@ class Tool:
         self.amounts = {"tool_calls": 1, **({"usd": price} if price else {}), TOOL + name: 1}
         self.cost = plain("usd", price)
         self.counts_repeats = any(policy.repeats is not None for policy in policies)
+        self.bounds_models = any(policy._bounds_models for policy in policies)
         self.fingerprint = Fingerprinter(name, function)
         self.span_name = f"execute_tool {name}"
 
@@ -43,6 +44,7 @@ class Tool:
         tool = copy.copy(self)
         tool.policies = *self.policies, *more
         tool.counts_repeats |= any(policy.repeats is not None for policy in more)
+        tool.bounds_models |= any(policy._bounds_models for policy in more)
         return tool
 
 

@@ -37,7 +37,7 @@ class _Installed(BudgetSpanProcessor):
         self.exports: tuple[SpanProcessor, ...] = ()
 
     def on_end(self, span: ReadableSpan) -> None:
-        if watch.watched:
+        if watch.watched:  # As the parent does, without a further call for every span of the process.
             watch.ended(span)
         if unsampled.traces:
             unsampled.ended(span)
@@ -79,6 +79,8 @@ class Handle:
         global current
         with _lock:
             if current is self:
+                if self._server:
+                    self._server.stop()
                 current = self._server = None
                 self._undo.close()
                 settings.active = settings.Settings()
@@ -138,7 +140,7 @@ def setup(
             handle._undo.callback(chosen.close)
         spans.provider = provider = tracer_provider or spans.provider or _global_provider()
         if isinstance(provider, TracerProvider):
-            _join(handle, provider, exporter)
+            _install(handle, provider, exporter)
         if registry is not None:
             handle._registry = registry
         metrics.active = metrics.of(handle._registry)
@@ -147,9 +149,12 @@ def setup(
         if join_baggage:
             threads.follow()
         settings.active.prices.update(rates)
-        if metrics_port is not None and handle._server is None:
+        serving = handle._server
+        if metrics_port is not None and not (serving and serving.serves(metrics_host, metrics_port)):
+            if serving:
+                serving.stop()
+                handle._server = None
             handle._server = MetricsServer(metrics_host, metrics_port, lambda: handle._registry)
-            handle._undo.callback(handle._server.stop)
         return handle
 
 
@@ -174,7 +179,7 @@ def _export_late(provider: TracerProvider, span: ReadableSpan) -> None:
     (tracer.span_processor if isinstance(tracer, Tracer) else _installed[provider]).on_end(span)
 
 
-def _join(handle: Handle, provider: TracerProvider, exporter: SpanExporter | None) -> None:
+def _install(handle: Handle, provider: TracerProvider, exporter: SpanExporter | None) -> None:
     if provider not in _installed:
         _installed[provider] = _Installed()
         provider.add_span_processor(_installed[provider])

@@ -198,3 +198,7 @@ def test_finished_runs_leave_nothing_behind():
         assert traffic(3000) - before < 30_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_shadow_budget_on_a_tool_breaks_no_bare_call():
+    assert tool("search", Budget("trial", tool_calls=0, shadow=True))() == "ok"

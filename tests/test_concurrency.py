@@ -167,7 +167,7 @@ def test_a_forked_child_cannot_spend_a_copy_of_the_allowance():
         in_child(Budget("own", tool_calls=1).run()(search))
     """)
     inherited, own = printed.splitlines()
-    assert "opened before the process forked" in inherited
+    assert "opened in another process" in inherited
     assert own == "ran"
 
 

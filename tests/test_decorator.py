@@ -74,6 +74,8 @@ def test_outside_beta_tool_it_says_that_the_order_is_wrong(decorate):
         (lambda: traced_budget(functools.partial(traced_budget(plain), "a")), "count twice"),
         (lambda: Budget("q").run(plain), "parentheses"),
         (lambda: contextlib.ExitStack().enter_context(Budget("q")), r"budget\.run\(\)"),
+        (lambda: Budget("q").run()(contextlib.contextmanager(generator)), "below @contextmanager"),
+        (lambda: traced_budget(Budget("q", tool_calls=1), kind="model"), "model_calls="),
         (lambda: traced_budget(usd=-1), "usd must"),
         (lambda: traced_budget(name=""), "name must"),
         (lambda: Budget("q").run()(beta_tool(plain)), "wrong order"),
@@ -246,3 +248,13 @@ def test_a_wrapped_generator_copies_and_pickles_as_a_function_does():
     assert (
         copy.deepcopy(wrapped_generator) is pickle.loads(pickle.dumps(wrapped_generator)) is wrapped_generator
     )
+
+
+def test_a_generators_run_is_inside_the_run_that_it_was_called_in():
+    @Budget("sub").run()
+    def answer():
+        yield from (attempt(tool()) == "ok" for _ in range(3))
+
+    with Budget("q", tool_calls=1).run():
+        stream = answer()
+    assert list(stream) == [True, False, False]

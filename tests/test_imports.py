@@ -7,7 +7,7 @@ LAYERS = [
     "extras names usage window policy refusal repeats tool waiting",
     "telemetry",
     "stores",
-    "settings report run threads joining context",
+    "settings report run joining context processes threads",
     "gate refusing",
     "activity wrapping opening scope call",
     "models",

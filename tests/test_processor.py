@@ -119,3 +119,11 @@ def test_a_tool_span_is_claimed_across_the_spans_that_lie_between():
         with tool_span("search"):
             Budget("call").run()(tool())()
     assert (run.used.tool_calls, seen.spans("execute_tool")) == (2, [])
+
+
+def test_repeats_are_found_in_spans_that_record_arguments():
+    with capture(charge_tool_spans=True), Budget("q", repeats=1, shadow=True).run() as run:
+        for arguments in "aab":
+            with tool_span("bare") as span:
+                span.set_attribute("gen_ai.tool.call.arguments", arguments)
+    assert [refusal.limit for refusal in run.refusals] == ["repeats"]

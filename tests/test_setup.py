@@ -104,3 +104,13 @@ def test_capture_puts_everything_back():
     assert trace.get_tracer_provider() is provider
     assert len(seen.spans()) == seen.metric("budget_runs_total") == 1
     assert REGISTRY.get_sample_value("budget_runs_total", labels) == 1
+
+
+def test_a_later_call_can_move_the_server(seen):
+    first = setup(metrics_port=0).metrics_url
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with urlopen(setup(metrics_port=port).metrics_url) as reply:
+        assert f":{port}/" in reply.url
+    with pytest.raises(OSError, match="refused"):
+        urlopen(first)

@@ -13,7 +13,7 @@ from budget_otel.policy import Policy
 from budget_otel.waiting import in_thread
 
 
-def checked(budgets: Sequence[object]) -> tuple[Budget, ...]:
+def checked(budgets: tuple[Budget, ...]) -> tuple[Budget, ...]:
     for budget in budgets:
         if not isinstance(budget, Budget):
             raise TypeError(f"An adapter takes Budget objects, without .run(), got {type(budget).__name__}")
@@ -21,7 +21,7 @@ def checked(budgets: Sequence[object]) -> tuple[Budget, ...]:
             raise ValueError(
                 f"Budget {budget.name!r} needs a key: open `with budget.run(key=...)` around the agent"
             )
-    return tuple(budget for budget in budgets if isinstance(budget, Budget))
+    return budgets
 
 
 class Invocation:

@@ -13,7 +13,7 @@ from budget_otel.context import bound, run_in
 from budget_otel.policy import Policy
 from budget_otel.refusal import BudgetExceeded
 from budget_otel.run import Run
-from budget_otel.stores.account import Account
+from budget_otel.stores.account import Account, refuses
 from budget_otel.telemetry import spans
 from budget_otel.tool import Tool, tool_named
 
@@ -95,7 +95,7 @@ class HostedCall(ToolCall):
         # The first admission has counted this repeat already, so the second has a digest of its own.
         repeat = f"{tool.fingerprint(args, kwargs)}+" if tool.counts_repeats else None
         denials = gate.admit(run, self.accounts, tool.amounts, repeat)
-        self.tool, self.admitted = tool, not denials or denials[0].account.shadow
+        self.tool, self.admitted = tool, not refuses(denials)
         if not self.admitted:
             spans.annotate(self.span, {"budget.outcome": "refused"})
             raise self._refuse(denials)

@@ -11,7 +11,7 @@ from budget_otel.context import look_up, run_in, without_run_id
 from budget_otel.extras import needs_extra
 from budget_otel.models import estimate, prices
 from budget_otel.models.call import outside_any_run
-from budget_otel.models.http import Exchange, shortened, unmeterable
+from budget_otel.models.http import Exchange, shortened, unmeterable, with_budgeted_copies
 from budget_otel.models.policy import Ask, Grant, thinking_within
 from budget_otel.models.spend import Model, number, variant_of
 
@@ -36,10 +36,13 @@ def budgeted(client: Client) -> Client:
     if not hasattr(source, "with_middleware"):
         raise TypeError(f"budgeted takes an Anthropic client, got {type(client).__name__}")
     prices.warm()
-    if any(isinstance(each, _Budgets) for each in source.middleware):
-        return client
-    wrapped: Client = source.with_middleware(_Budgets(source.timeout))
-    return wrapped
+    # Innermost, so that it sees each request that another middleware makes.
+    middleware = [
+        *(each for each in source.middleware if not isinstance(each, _Budgets)),
+        _Budgets(source.timeout),
+    ]
+    wrapped: Client = type(source).copy(source, middleware=middleware)
+    return with_budgeted_copies(wrapped, budgeted)
 
 
 class _Budgets(anthropic.Middleware):
@@ -69,11 +72,10 @@ class _Budgets(anthropic.Middleware):
         if not any(grant):
             return request
         body: Any = request.json
-        timeout = self._timeout if isinstance(request.timeout, anthropic.NotGiven) else request.timeout
+        timeout = request.timeout
         if grant.timeout is not None:
-            timeout = anthropic.Timeout(**shortened(anthropic.Timeout(timeout).as_dict(), grant.timeout))
-        else:
-            timeout = request.timeout
+            usual = anthropic.Timeout(self._timeout if isinstance(timeout, anthropic.NotGiven) else timeout)
+            timeout = anthropic.Timeout(**shortened(usual.as_dict(), grant.timeout))
         # `request.copy` would copy the whole conversation.
         rewritten = copy.copy(request)
         rewritten.options = copy.copy(request.options)

@@ -5,6 +5,7 @@ from typing import Any
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from opentelemetry.context import Context, attach, detach, get_current
 
+from budget_otel import threads
 from budget_otel.budget import Budget
 from budget_otel.context import inbound_id, look_up, run_in, with_run
 from budget_otel.extras import needs_extra
@@ -26,6 +27,7 @@ class BudgetMiddleware:
 
     def __init__(self, *budgets: Budget) -> None:
         self.budgets = checked(budgets)
+        threads.follow()
 
     async def __call__(self, ctx: ServerRequestContext[Any, Any], call_next: Any) -> Any:
         name, arguments = (ctx.params or {}).get("name"), (ctx.params or {}).get("arguments") or {}

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import wrapt
@@ -14,7 +13,7 @@ from budget_otel.context import look_up, run_in, without_run_id
 from budget_otel.extras import needs_extra
 from budget_otel.models import prices
 from budget_otel.models.call import outside_any_run
-from budget_otel.models.http import Exchange, shortened, unmeterable
+from budget_otel.models.http import Exchange, shortened, unmeterable, with_budgeted_copies
 from budget_otel.models.policy import Ask
 from budget_otel.models.spend import Model, number, variant_of
 
@@ -45,13 +44,7 @@ def budgeted(client: Client) -> Client:
     )  # The SDK has no middleware, and no public way to read the client that it was given.
     proxy = _Sync if isinstance(client, openai.OpenAI) else _Async
     copy: Client = type(source).copy(source, http_client=http if isinstance(http, proxy) else proxy(http))
-    vars(copy)["copy"] = vars(copy)["with_options"] = partial(_copied, copy)
-    return copy
-
-
-def _copied(client: Any, **options: Any) -> Any:
-    """A copy that is given a new `http_client` would otherwise lose its budget."""
-    return budgeted(type(client).copy(client, **options))
+    return with_budgeted_copies(copy, budgeted)
 
 
 class _Sync(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -103,7 +96,8 @@ class _Exchange(Exchange):
         self._body = body = json.loads(request.read())
         self._endpoint = endpoint
         self.detached = bool(body.get("background") and not body.get("stream"))
-        tools, choice = body.get("tools") or (), body.get("tool_choice") or "auto"
+        self._choice = "function_call" if body.get("functions") else "tool_choice"
+        tools, choice = body.get("tools") or body.get("functions") or (), body.get(self._choice) or "auto"
         mode = choice if isinstance(choice, str) else choice.get("allowed_tools", choice).get("mode")
         held_by_provider = body.get("conversation") or body.get("prompt" if endpoint == "responses" else "")
         ask = Ask(
@@ -123,20 +117,22 @@ class _Exchange(Exchange):
             embedding=endpoint == "embeddings",
             streams=bool(body.get("stream")),
         )
+        if endpoint == "responses/compact":  # It takes no cap, and writes less than it reads.
+            ask.cap, ask.can_clamp = ask.input.tokens, False
         retry = request.headers.get("x-stainless-retry-count", "0") != "0"
         super().__init__(context, "openai", ask, retry=retry)
 
     def rewritten(self, request: Any) -> Any:
         body, grant = self._body, self.grant
         changes: dict[str, Any] = {}
-        if grant.cap is not None and self._endpoint != "responses/compact":
+        if grant.cap is not None:
             usual = {"responses": _CAPS[1], "completions": _CAPS[2]}.get(self._endpoint, _CAPS[0])
             changes |= dict.fromkeys(
                 [name for name in _CAPS if body.get(name) is not None] or [usual], grant.cap
             )
         if grant.tools_off:
-            changes["tool_choice"] = "none"
-        elif grant.one_tool_at_a_time:
+            changes[self._choice] = "none"
+        elif grant.one_tool_at_a_time and body.get("tools"):
             changes["parallel_tool_calls"] = False
         options = body.get("stream_options") or {}
         wants_usage = any(not account.shadow for account in self.accounts)

@@ -13,16 +13,16 @@ from opentelemetry.trace import set_span_in_context
 
 from budget_otel import gate, refusing, settings
 from budget_otel.call import Call
-from budget_otel.context import look_up, run_in, without_run_id
+from budget_otel.context import look_up, model_accounts, run_in, without_run_id
 from budget_otel.models import estimate, holding, policy, watch
 from budget_otel.models.holding import Holder
 from budget_otel.models.policy import HELD, Ask, Grant, WorstCase
-from budget_otel.models.request import ENCLOSING, Request, join, latest
+from budget_otel.models.request import ENCLOSING, Request, latest, request_for
 from budget_otel.models.spend import Model, Spend
 from budget_otel.policy import Policy
 from budget_otel.refusal import BudgetExceeded
 from budget_otel.run import RUN
-from budget_otel.stores.account import Denial
+from budget_otel.stores.account import Denial, refuses
 from budget_otel.telemetry import metrics, spans
 from budget_otel.waiting import in_thread, on_event_loop
 
@@ -113,7 +113,10 @@ class ModelCall(Call):
         request = latest.get() if self.retry else None
         enclosing = watch.enclosing_request(self.context)
         if request is None or request.done or request.run is not self.run or self.layer not in request.layers:
-            request = join(self.run, self.layer, self.ask.model, self.ask.embedding, enclosing)
+            accounts = model_accounts(self.run, self.context)
+            request = request_for(
+                self.run, accounts, self.layer, self.ask.model, self.ask.embedding, enclosing
+            )
         else:
             request.open_layers += 1
         self.request, self.joined = request, True
@@ -139,23 +142,23 @@ class ModelCall(Call):
             amounts["usd"] = self.price
         if request.counted_in and (new := [each for each in accounts if each not in request.counted_in]):
             # An outer layer has admitted this request, but knew nothing of this one's own budgets.
-            if (denials := gate.admit(self.run, new, {"model_calls": 1})) and not denials[0].account.shadow:
-                self._turn_away(denials)
+            if (denials := gate.admit(self.run, new, {"model_calls": 1})) and refuses(denials):
+                self._raise_refusal(denials)
             request.counted_in = accounts
         worst = self._worst_case()
         wait_until = min(monotonic() + holding.MAX_WAIT, self.deadline() or inf) if may_wait else 0
         denials = yield from self._holder.take(amounts, worst, wait_until)
-        if denials and not denials[0].account.shadow:
-            self._turn_away(denials)
+        if refuses(denials):
+            self._raise_refusal(denials)
         self.admitted = request.in_flight = True
         if not request.counted_in:
             request.counted_in = accounts
             self.run._meter.charged(request.key, self.price)
         self._let_through(denials, worst)
 
-    def _turn_away(self, denials: Sequence[Denial]) -> NoReturn:
+    def _raise_refusal(self, denials: Sequence[Denial]) -> NoReturn:
         self._trace({}, "refused")
-        self.run._meter.turned_away(self.request.key)
+        self.run._meter.refused_call(self.request.key)
         raise self._refuse(denials)
 
     def _let_through(self, denials: Sequence[Denial], worst: WorstCase | None) -> None:

@@ -8,7 +8,7 @@ from time import monotonic
 from budget_otel import gate
 from budget_otel.models.policy import HELD, USEFUL_REPLY, Ask, WorstCase, reply_bounds
 from budget_otel.models.request import Request
-from budget_otel.stores.account import Account, Denial, Hold
+from budget_otel.stores.account import Account, Denial, Hold, refuses
 from budget_otel.usage import Amounts
 
 MAX_WAIT = 30.0
@@ -28,7 +28,7 @@ class Holder:
         self._request = request
         self._asked, self._highest = reply_bounds(ask)
         self._cap = self._asked
-        self.useful = min(USEFUL_REPLY, self._asked)
+        self.useful = min(USEFUL_REPLY, self._asked) if ask.can_clamp else self._asked
 
     @property
     def clamp(self) -> int | None:
@@ -45,7 +45,7 @@ class Holder:
                 Hold(request.hold_id, worst.amounts(self._cap), worst.amounts(self.useful)) if worst else None
             )
             denials = gate.admit(request.run, accounts, amounts, None, hold)
-            if not denials or denials[0].account.shadow:
+            if not refuses(denials):
                 request.held = hold.amounts if hold else {}
                 return denials
             firm = [denial for denial in denials if denial.counter not in HELD]

@@ -1,7 +1,8 @@
 """A model request as an HTTP exchange. The Anthropic and OpenAI adapters share this."""
 
+from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from budget_otel.models.call import ModelCall
 from budget_otel.models.policy import HELD
@@ -9,6 +10,8 @@ from budget_otel.models.spend import Spend
 from budget_otel.models.stream import Reader
 from budget_otel.models.tee import Tee
 from budget_otel.run import Run
+
+T = TypeVar("T")
 
 _PHASES = ("connect", "read", "write", "pool")
 
@@ -23,6 +26,17 @@ def unmeterable(run: Run, path: str, spends_tokens: bool) -> None:
                 "with a client that is not budgeted, in a tool with a fixed price: @traced_budget(usd=...)."
             )
     run._meter.unmetered()
+
+
+def with_budgeted_copies(client: T, budgeted: Callable[[T], T]) -> T:
+    """A copy may get another HTTP client, timeout or middleware, so each is budgeted afresh."""
+    source: Any = client
+
+    def copy(**options: Any) -> T:
+        return budgeted(type(source).copy(source, **options))
+
+    vars(client).update(copy=copy, with_options=copy)
+    return client
 
 
 def shortened(timeouts: dict[str, float | None], left: float) -> dict[str, float]:

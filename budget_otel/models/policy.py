@@ -49,6 +49,7 @@ class Ask:
     replies: int = 1
     embedding: bool = False
     streams: bool = False
+    can_clamp: bool = True
     #: The models that may answer in its place.
     fallbacks: Sequence[Model] = ()
 

@@ -6,7 +6,7 @@ from opentelemetry.context import Context, get_current
 
 from budget_otel import gate, names
 from budget_otel.activity import Args, Kwargs
-from budget_otel.context import run_in
+from budget_otel.context import model_accounts, run_in
 from budget_otel.models import estimate, watch
 from budget_otel.models.http import Exchange
 from budget_otel.models.policy import HELD, Ask, WorstCase
@@ -47,12 +47,13 @@ def record_usage(
     named = Model() if model is None else Model(names.checked("model", model))
     context = get_current()
     run = run_in(context) or unscoped(context)[0]
-    if _already_charged(run, spend):
-        return
-    request = Request(run, named, False, run._accounts)
+    request = Request(run, named, False, model_accounts(run, context))
+    if seen := _already_charged(run, named, spend):
+        spend, price = Spend(), max(0, (price or 0) - seen.cost)
     enclosing = watch.enclosing_request(context)
     if enclosing is not None and enclosing.run is run and not enclosing.answered:
         request.accounts = enclosing.accounts
+        price = 0 if price is None and enclosing.price else price
         enclosing.charge(None)  # The function speaks for its own request.
     if price is not None or model is None:
         request.price = price or 0
@@ -63,15 +64,17 @@ def record_usage(
     request.charge(spend, metered=not unpriced)
 
 
-def _already_charged(run: Run, spend: Spend) -> bool:
-    """Whether these are the tokens that a span or an adapter has just charged."""
+def _already_charged(run: Run, model: Model, spend: Spend) -> Request | None:
+    """The request whose tokens these are, if a span or an adapter has just charged them."""
     request = latest.get()
     if request is None or request.run is not run or (seen := request.spend) is None or not seen.output:
-        return False
+        return None
     request.spend = None
-    return spend.output == seen.output and spend.input in (
-        seen.input,
-        seen.input - seen.cache_read - seen.cache_write,
+    inputs = seen.input, seen.input - seen.cache_read - seen.cache_write
+    return (
+        request
+        if request.could_be_for(model) and spend.output == seen.output and spend.input in inputs
+        else None
     )
 
 

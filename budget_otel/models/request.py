@@ -65,6 +65,7 @@ class Request:
         self.held: Amounts = {}
         #: What it was charged, until `record_usage` reports the same again.
         self.spend: Spend | None = None
+        self.cost = 0
         #: What is known so far, for when the run closes first.
         self.so_far: Callable[[], Spend] | None = None
         self._posted: Amounts = {}
@@ -114,7 +115,7 @@ class Request:
             self._posted = {}
         if spend is None:
             return
-        self.spend = spend
+        self.spend, self.cost = spend, amounts["usd"]
         if self.cap is not None and (spend.truncated or (metered and spend.output >= self.cap)):
             refusing.cut_short(self.run)
         fresh = spend.input - spend.cache_read - spend.cache_write
@@ -168,7 +169,14 @@ class Request:
         return amounts
 
 
-def join(run: Run, layer: str, model: Model, embedding: bool, enclosing: Request | None) -> Request:
+def request_for(
+    run: Run,
+    accounts: Sequence[Account],
+    layer: str,
+    model: Model,
+    embedding: bool,
+    enclosing: Request | None,
+) -> Request:
     """The request that a layer which is starting belongs to."""
     last = latest.get()
     for request in (last, enclosing):
@@ -181,9 +189,9 @@ def join(run: Run, layer: str, model: Model, embedding: bool, enclosing: Request
         ):
             break
     else:
-        request = Request(run, model, embedding, run._accounts)
+        request = Request(run, model, embedding, accounts)
         if enclosing is not None and enclosing.run is run:
-            request.accounts = enclosing.accounts
+            request.accounts = tuple(dict.fromkeys((*enclosing.accounts, *accounts)))
         if enclosing is not None and not embedding and not enclosing.answered:
             layers = enclosing.layers
             enclosing.totals = layers[: layers.index(layer)] if layer in layers else layers[:]

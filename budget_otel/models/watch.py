@@ -10,9 +10,10 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span
 from opentelemetry.trace import StatusCode, get_current_span
 
+from budget_otel.context import model_accounts
 from budget_otel.joining import Joined
 from budget_otel.models import attributes as read
-from budget_otel.models.request import ENCLOSING, Request, join, latest
+from budget_otel.models.request import ENCLOSING, Request, latest, request_for
 from budget_otel.models.spend import Spend
 from budget_otel.run import Run
 from budget_otel.telemetry import guarded, spans
@@ -30,7 +31,7 @@ class Watch:
     """A span that is open. It is bound to its run at the start, since it may end under another."""
 
     def __init__(self, run: Run, span: Span, context: Context, afterwards: Afterwards) -> None:
-        self.run = run
+        self.run, self.accounts = run, model_accounts(run, context)
         #: What else to do when it ends.
         self.afterwards = afterwards
         self.layer = span.instrumentation_scope.name if span.instrumentation_scope else ""
@@ -44,7 +45,9 @@ class Watch:
         self._span = weakref.ref(span, lambda _: _dropped(span_id))  # Some instrumentors never end a span.
         if (embedding := read.embeds(self.attributes)) is not None:
             model = read.model_in(self.attributes)
-            self.request = request = join(run, self.layer, model, embedding, enclosing_request(context))
+            self.request = request = request_for(
+                run, self.accounts, self.layer, model, embedding, enclosing_request(context)
+            )
             request.their_span = self._span
             if not request.gated:
                 request.so_far = self.so_far
@@ -93,7 +96,7 @@ class Watch:
             and request.takes(self.run, self.layer, embedding)
             and request.could_be_for(model)
         ):
-            request = Request(self.run, model, embedding, self.run._accounts)
+            request = Request(self.run, model, embedding, self.accounts)
         request.layers.append(self.layer)
         request.open_layers += 1
         return request

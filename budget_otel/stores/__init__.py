@@ -35,6 +35,8 @@ class Store(Protocol):
     blocking: bool
     #: Whether it was chosen on purpose, which windows require.
     chosen: bool
+    #: Whether its counts are really in another process, as they are after a fork.
+    copied: bool
 
     def admit(
         self, accounts: Sequence[Account], amounts: Amounts, repeat: str | None, hold: Hold | None

@@ -1,6 +1,7 @@
 """What stores work on: accounts, their tallies, holds and denials."""
 
 import json
+from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -150,3 +151,8 @@ class Denial(NamedTuple):
     used: float
     #: Why the store failed, where `counter` is "store".
     reason: str = ""
+
+
+def refuses(denials: Sequence[Denial]) -> bool:
+    """A call's denials are all enforced, or all shadow: then it was admitted."""
+    return bool(denials) and not denials[0].account.shadow

@@ -21,7 +21,6 @@ class MemoryStore:
 
     def __init__(self, chosen: bool = False) -> None:
         self.chosen = chosen
-        #: Whether this is a forked child's copy of its parent's store.
         self.copied = False
         # Re-entrant, because the garbage collector may settle a dropped stream at any point.
         self._lock = threading.RLock()
@@ -35,8 +34,8 @@ class MemoryStore:
     ) -> Sequence[Denial]:
         if self.copied:
             raise RuntimeError(
-                "This run was opened before the process forked, and its counts are in the parent's memory. "
-                'Share them with setup(store="sqlite:///budgets.db"), or start the process outside the run.'
+                "This run was opened in another process, and its counts are in that one's memory. Give both "
+                'processes one store, such as setup(store="sqlite:///budgets.db"), or work outside the run.'
             )
         with self._lock:
             if self.chosen:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from budget_otel.stores import UNRESOLVED, Published, StoreError, ledger
-from budget_otel.stores.account import Account, Denial, Hold, Tally
+from budget_otel.stores.account import Account, Denial, Hold, Tally, refuses
 from budget_otel.stores.keeper import Keeper
 from budget_otel.stores.link import Link
 from budget_otel.stores.step import Rejected, Step
@@ -27,6 +27,7 @@ class SharedStore:
     """A subclass gives `failures`, and the five methods that reach its store."""
 
     blocking = chosen = True
+    copied = False
     #: What the subclass's client raises when the store fails.
     failures: tuple[type[Exception], ...]
 
@@ -72,7 +73,7 @@ class SharedStore:
             return self._admit_alone(
                 Step("admit", accounts, amounts, repeat, hold, serial or link.serial()), error
             )
-        if hold is not None and (not denials or denials[0].account.shadow):
+        if hold is not None and not refuses(denials):
             self._keeper.keep_hold(hold, accounts)
         return denials
 
@@ -84,7 +85,7 @@ class SharedStore:
         else:
             with self._lock:
                 denials = ledger.admit(self._detached(step.accounts), step.amounts, step.repeat, step.hold)
-            if not denials or denials[0].account.shadow:
+            if not refuses(denials):
                 self._send_later(step._replace(action="settle", hold=None), error)
                 return denials
         if step.hold is not None:  # The store may yet take the hold, when it thaws.

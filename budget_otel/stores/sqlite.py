@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from budget_otel.stores import StoreError, ledger
-from budget_otel.stores.account import Account, Denial, Tally
+from budget_otel.stores.account import Account, Denial, Tally, refuses
 from budget_otel.stores.shared import SharedStore
 from budget_otel.stores.step import LAYOUT, Rejected, Step, lease, lifetime, newer_layout
 
@@ -106,7 +106,7 @@ class SqliteStore(SharedStore):
                 if (
                     step.hold
                     and step.hold.id in draft.tally.holds
-                    and (step.action != "admit" or not denials or denials[0].account.shadow)
+                    and (step.action != "admit" or not refuses(denials))
                 ):
                     draft.tally.leases[step.hold.id] = now + lease()
                 if draft.tally.dumps() != stored or step.action == "renew":

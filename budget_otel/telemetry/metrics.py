@@ -96,7 +96,7 @@ class BudgetMeter:
             self.spent(key, (), price)
 
     @guarded
-    def turned_away(self, key: tuple[str, str]) -> None:
+    def refused_call(self, key: tuple[str, str]) -> None:
         self.call(key).refused.inc()
 
     @guarded
@@ -171,5 +171,5 @@ active = of(REGISTRY)
 
 
 @guarded
-def add(counter: Counter, amount: float = 1) -> None:
-    counter.inc(amount)
+def add(counter: Counter) -> None:
+    counter.inc()

@@ -29,8 +29,12 @@ class MetricsServer:
         except OSError as error:
             reason = f"Cannot serve /metrics on {host}:{port}: {error.strerror}. Port 0 picks a free one."
             raise OSError(error.errno, reason) from error
+        self._host = host
         self._pid = os.getpid()
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._server.server_port}/metrics"
+
+    def serves(self, host: str, port: int) -> bool:
+        return host == self._host and port in (0, self._server.server_port)
 
     def stop(self) -> None:
         if os.getpid() == self._pid:  # A forked child has no serving thread to wait for.

@@ -94,3 +94,13 @@ def test_the_stream_helper_is_charged(model):
     with Budget("q").run() as run, Messages(model).sync.messages.stream(**REQUEST) as stream:
         assert "".join(stream.text_stream) == ANSWER
     assert run.used.tokens == 30
+
+
+def test_a_deadline_never_lengthens_a_copys_timeout(model):
+    api, timeouts = Messages(model), []
+    api.sync._client.event_hooks["request"].append(
+        lambda request: timeouts.append(request.extensions["timeout"])
+    )
+    with Budget("q", seconds=60).run():
+        api.ask(client=api.sync.with_options(timeout=7))
+    assert set(timeouts[0].values()) == {7}

@@ -72,3 +72,17 @@ def test_a_copy_with_a_new_http_client_keeps_its_budget(model):
     client = api.sync.with_options(timeout=5).with_options(http_client=openai.DefaultHttpxClient())
     with Budget("q", model_calls=0).run():
         assert attempt(api.ask, client=client).limit == "model_calls"
+
+
+def test_the_older_functions_field_gets_a_last_answer(model):
+    with Budget("q", model_calls=1).run():
+        Chat(model).ask(functions=[{"name": "search"}])
+    assert model.requests[0]["function_call"] == "none"
+
+
+def test_a_compaction_that_might_not_fit_is_refused_since_it_takes_no_cap(model):
+    with Budget("q", output_tokens=300).run():
+        assert (
+            attempt(Chat(model).sync.responses.compact, model="gpt-5", input="word " * 900).limit
+            == "output_tokens"
+        )

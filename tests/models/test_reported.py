@@ -115,3 +115,34 @@ def test_usage_that_a_layer_inside_has_charged_is_not_charged_again(seen, model)
         for _ in range(2):  # The second report is of another request.
             record_usage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
     assert run.used.tokens == 10 + 30 + 30
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_a_tools_own_budget_covers_the_model_spend_inside_it(seen, model, wrap):
+    own, api = Budget("research", output_tokens=50, usd=5), Messages(model, wrap)
+
+    @traced_budget(own)
+    def research():
+        api.ask(cap=20, model="claude-haiku-4-5")
+        record_usage(usd=1)
+
+    with Budget("q").run() as run:
+        api.ask(model="claude-haiku-4-5")
+        assert admitted(research, 5) == (2 if wrap else 3)
+    assert (own.used.output_tokens, int(own.used.usd)) == (run.used.output_tokens - 20, 2 if wrap else 3)
+
+
+def test_a_report_of_tokens_already_charged_can_still_raise_their_price(model):
+    with Budget("q").run() as run:
+        Chat(model).ask(model="gpt-4o")
+        record_usage(input_tokens=10, output_tokens=20, usd=5)
+        assert (run.used.tokens, run.used.usd) == (30, 5)
+        Chat(model).ask(model="gpt-4o")
+        record_usage(model="claude-haiku-4-5", input_tokens=10, output_tokens=20)
+    assert run.used.tokens == 90
+
+
+def test_a_fixed_price_stands_in_for_recorded_tokens_too():
+    with Budget("q").run() as run:
+        traced_budget(kind="model", usd="0.01")(lambda: record_usage(model="gpt-4o", output_tokens=9000))()
+    assert (run.used.tokens, run.used.usd) == (9000, Decimal("0.01"))

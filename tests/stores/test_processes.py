@@ -201,3 +201,36 @@ def test_a_hold_becomes_a_charge_only_while_its_holder_is_gone(shared_store, mod
         assert (holds(run), admitted(tool(), 1)) == ([], 1)
     used = tenant.balance("a").used
     assert (used.model_calls, used.output_tokens) == (1, 1000 if fate == "killed" else 20)
+
+
+POOL = """
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from tests.stores.test_processes import spend_a_dollar
+start, daily = multiprocessing.get_context({method!r}), Budget("tenant", usd=2, window="day")
+with {pool} as pool:
+    for key, tasks in (("acme", 1), ("globex", 3)):
+        with daily.run(key=key):
+            print(*pool.map(spend_a_dollar, range(tasks)), end=" ")
+    print(*pool.map(spend_a_dollar, [0]), *(int(daily.balance(key).used.usd) for key in ("acme", "globex")))
+"""
+
+
+def spend_a_dollar(_):
+    try:
+        return admitted(tool(usd=1), 1)
+    except RuntimeError as error:
+        return "another process" in str(error) and "error"
+
+
+@pytest.mark.parametrize(
+    ("method", "pool"),
+    [
+        ("fork", "ProcessPoolExecutor(1, start)"),
+        ("spawn", "ProcessPoolExecutor(1, start)"),
+        ("fork", "start.Pool(1)"),
+    ],
+)
+def test_a_pools_task_answers_to_the_run_that_submitted_it(store, method, pool):
+    printed = script(PRELUDE + POOL.format(method=method, pool=pool), BUDGET_OTEL_STORE=store)
+    assert printed == ("error error error error 1 0 0" if store == "memory://" else "1 1 1 0 1 1 2")
