@@ -2,20 +2,22 @@
 
 import asyncio
 import contextlib
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 import agentbudget
 import agentguard
-from agentguard.instrument import trace_tool
+from agentguard.instrument import patch_openai, trace_tool, unpatch_openai
 from agentguard.sinks.otel import OtelTraceSink
+from agentguard.state import JsonFileStateStore
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased
 
 from budget_otel import Budget
 from examples.scripted_model import Reply, ScriptedModel
 from tests.benchmarks.timing import loop
-from tests.support.clients import Messages
+from tests.support.clients import Chat, Messages
 
 MODEL, CAP, REQUESTS = "claude-sonnet-4-5", 0.10, 32
 #: $0.02 at $3 and $15 for a million tokens.
@@ -70,6 +72,17 @@ def with_agentguard(model):
     at_once(request)
 
 
+def with_agentguard_store(model):
+    """With a store, its OpenAI patch reserves a request's output at a flat $150 for a million tokens."""
+    with tempfile.TemporaryDirectory() as folder:
+        store = JsonFileStateStore(f"{folder}/state.json")
+        guard = agentguard.BudgetGuard(max_cost_usd=CAP, store=store, key="question")
+        patch_openai(agentguard.Tracer(OtelTraceSink(TracerProvider()), watermark=False), guard)
+        api = Chat(model, wrap=False)
+        at_once(lambda: api.ask(model="gpt-4o", cap=REPLY.output_tokens))
+        unpatch_openai()
+
+
 def with_agentbudget(model):
     api = Messages(model, wrap=False)
 
@@ -102,17 +115,17 @@ def with_pydantic_ai(model):
 
 def overshoot():
     print(f"\n### {REQUESTS} requests at once, at $0.02 each, under one cap of ${CAP:.2f}\n")
-    print("| Limiter | Billed | Over the cap by |\n|---|--:|--:|")
-    limiters = {
-        "budget-otel": ours,
-        "agentguard47": with_agentguard,
-        "agentbudget": with_agentbudget,
-        "pydantic-ai-slim": with_pydantic_ai,
-    }
-    for package, run in limiters.items():
+    print("| Limiter | Served | Billed | Over the cap by |\n|---|--:|--:|--:|")
+    limiters = [
+        ("budget-otel", "", ours),
+        ("agentguard47", "", with_agentguard),
+        ("agentguard47", ", with a store", with_agentguard_store),
+        ("agentbudget", "", with_agentbudget),
+        ("pydantic-ai-slim", "", with_pydantic_ai),
+    ]
+    for package, mode, run in limiters:
         with ScriptedModel(REPLY) as model:
             run(model)
         billed = sum(3 * reply.input_tokens + 15 * reply.output_tokens for reply in model.billed) / 1e6
-        print(
-            f"| {package} {version(package)} | ${billed:.2f} | {max(0, billed / CAP - 1):.0%} |", flush=True
-        )
+        name, over = f"{package} {version(package)}{mode}", max(0, billed / CAP - 1)
+        print(f"| {name} | {len(model.billed)} | ${billed:.2f} | {over:.0%} |", flush=True)
