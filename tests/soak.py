@@ -235,6 +235,8 @@ def interrupts(count):
     ran, dice, hits = [], random.Random(1), 0
     counted = traced_budget(name="counted")(lambda: ran.append(None))
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    dropped = []  # Python drops an interrupt that lands in a weak reference's callback.
+    sys.unraisablehook = lambda report: dropped.append(report.exc_type)
     with capture():
         for _ in range(count):
             ran.clear()
@@ -252,8 +254,10 @@ def interrupts(count):
             assert 4 <= len(ran) <= run.used.tool_calls == 5
             assert (current_run(), trace.get_current_span().is_recording()) == (None, False)
     signal.signal(signal.SIGALRM, earlier)
-    print(f"{hits:,} interrupts: every limit held")
+    sys.unraisablehook = sys.__unraisablehook__
     assert hits
+    assert set(dropped) <= {KeyboardInterrupt}
+    print(f"{hits:,} interrupts, and {len(dropped):,} that Python dropped: every limit held")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from time import perf_counter
 
-from opentelemetry import trace
+from opentelemetry import context, trace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased
 
@@ -30,6 +30,31 @@ def by_hand(tracer):
 
 def bare(tracer):
     return loop(lambda: tracer.start_span("span").end())
+
+
+def signals_alone(tracer):
+    """The calls into OpenTelemetry and Prometheus that an admitted call needs, with no limiter at all."""
+    counter = handwritten.calls.labels("question", "tool", "search", "charged")
+    histogram = handwritten.duration.labels("question", "tool", "search")
+    attributes = {
+        "gen_ai.operation.name": "execute_tool",
+        "gen_ai.tool.name": "search",
+        "budget.name": "question",
+        "budget.run.id": "0" * 32,
+        "budget.outcome": "charged",
+        "budget.tool_calls.used": 1,
+        "budget.tool_calls.remaining": MANY,
+    }
+
+    def call():
+        outer = context.get_current()
+        span = tracer.start_span("execute_tool search", outer, attributes=attributes)
+        counter.inc()
+        context.detach(context.attach(trace.set_span_in_context(span, outer)))
+        histogram.observe(0.00001)
+        span.end()
+
+    return within(lambda: tracer.start_as_current_span("question"), loop(call))
 
 
 def empty_run():
@@ -58,6 +83,7 @@ def traced():
     handle = setup(tracer_provider=provider)
     compare("Admitted call", ours, "agentguard47, with its OTel sink", peers.agentguard_call(search), 1 / 2.2)
     compare("Admitted call", ours, "hand-written limiter", by_hand(plain), 0.85)
+    compare("Its span and metrics alone", signals_alone(plain), "hand-written limiter", by_hand(plain))
     compare("Admitted call", ours, "bare span", bare(plain))
     compare(
         "Span outside any run", bare(provider.get_tracer("app")), "without our processor", bare(plain), 1.1
