@@ -93,7 +93,7 @@ def _exchange(request: anthropic.APIRequest) -> Exchange | None:
         outside_any_run()
         return None
     if endpoint[1]:
-        unmeterable(run, endpoint[0], spends_tokens=True)
+        unmeterable(run, context, endpoint[0], spends_tokens=True)
         return None
     continues = (body.get("thread") or {}).get("previous_message_id")
     has_tools = bool(body.get("tools")) or bool(continues and estimate.recall(continues).has_tools)

@@ -77,7 +77,7 @@ def _in_the_sdk(request: Any) -> Iterator["_Exchange | None"]:
         if (endpoint or paid) and run is None:
             outside_any_run()
         elif paid and run:
-            unmeterable(run, paid[0], spends_tokens=bool(paid[1]))
+            unmeterable(run, context, paid[0], spends_tokens=bool(paid[1]))
         yield _Exchange(context, request, endpoint[1]) if endpoint and run else None
     except RuntimeError as error:
         if type(error) is RuntimeError:

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, TypeVar
 
+from opentelemetry.context import Context
+
+from budget_otel.context import model_accounts
 from budget_otel.models.call import ModelCall
 from budget_otel.models.policy import HELD
 from budget_otel.models.spend import Spend
@@ -16,10 +19,10 @@ T = TypeVar("T")
 _PHASES = ("connect", "read", "write", "pool")
 
 
-def unmeterable(run: Run, path: str, spends_tokens: bool) -> None:
+def unmeterable(run: Run, context: Context, path: str, spends_tokens: bool) -> None:
     """Called for a request that costs money, but whose cost no response will tell."""
     bounded = (*HELD, "model_calls") if spends_tokens else ("usd",)
-    for account in run._accounts:
+    for account in model_accounts(run, context):
         if not account.shadow and any(counter in account.limits for counter in bounded):
             raise RuntimeError(
                 f"{path} cannot be metered, so the limits of {account.policy.name!r} could not hold. Call it "

@@ -394,6 +394,8 @@ def test_a_batch_is_rejected_under_a_limit_that_it_would_escape(api, seen):
 
     with Budget("q", tokens=9000).run(), pytest.raises(RuntimeError, match="batches cannot be metered"):
         batch()
+    with Budget("q").run(), pytest.raises(RuntimeError, match="the limits of 'own' could not hold"):
+        traced_budget(Budget("own", tokens=9000))(batch)()
     with Budget("q", tool_calls=1).run():
         batch()
     assert seen.metric("budget_unmetered_calls_total") == 1
