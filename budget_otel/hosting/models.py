@@ -9,11 +9,14 @@ from budget_otel import names
 from budget_otel.models import estimate
 from budget_otel.models.call import ModelCall
 from budget_otel.models.policy import Ask
-from budget_otel.models.spend import Spend
+from budget_otel.models.spend import Spend, number
 from budget_otel.policy import Policy
 
 #: Gives the usage in a framework's response or stream event, or `None`, and any output that it holds.
 Read = Callable[[Any], tuple[Spend | None, Any]]
+
+#: What providers call the output cap.
+CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
 
 
 class HostedRequest(ModelCall):
@@ -63,6 +66,19 @@ class HostedRequest(ModelCall):
                     Spend(self.ask.input.tokens, min(self._received, self.longest_output())), metered=False
                 )
         super().finish(error)
+
+
+def highest_cap(cap: int | None, *extras: Any) -> int | None:
+    """A framework merges `extra_body` and its like over a request last, so a cap there may be what counts."""
+    caps = [cap, *(number(extra, name) for extra in extras for name in CAPS if name in (extra or ()))]
+    return max(filter(None, caps)) if all(caps) else None
+
+
+def clamped(extra: Any, cap: int | None) -> Any:
+    """The same extra fields, with none of their caps above this one."""
+    if cap is None or not extra:
+        return extra
+    return {**extra, **{name: min(number(extra, name) or cap, cap) for name in CAPS if name in extra}}
 
 
 def offered(tools: Sequence[str]) -> bool:

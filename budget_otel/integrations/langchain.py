@@ -10,7 +10,7 @@ from opentelemetry.context import get_current
 
 from budget_otel.budget import Budget
 from budget_otel.extras import needs_extra
-from budget_otel.hosting.models import HostedRequest, offered
+from budget_otel.hosting.models import CAPS, HostedRequest, clamped, highest_cap, offered
 from budget_otel.hosting.runs import Invocation, checked
 from budget_otel.hosting.tools import HostedCall
 from budget_otel.models.policy import Ask, Grant, thinking_within
@@ -27,7 +27,6 @@ with needs_extra("langchain"):
 
 __all__ = ["BudgetMiddleware"]
 
-_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
 _TOOLS_OFF = {"anthropic": {"type": "none"}, "openai": "none"}
 
 
@@ -143,13 +142,11 @@ def _sending(invocation: Invocation, request: ModelRequest[Any]) -> Iterator[Hos
         said = [{"content": each.content, "calls": getattr(each, "tool_calls", None)} for each in messages]
         return [said, [[tool.name, tool.description, tool.args] for tool in tools]]
 
+    cap = next(filter(None, (settings.get(name) or getattr(model, name, None) for name in CAPS)), None)
     ask = Ask(
         _named(model),
         content,
-        cap=next(
-            filter(None, (settings.get(cap) or getattr(model, cap, None) for cap in _CAPS)),
-            None,
-        ),
+        cap=highest_cap(cap, _extra_body(request)),
         has_tools=offered([tool.name for tool in tools]),
         may_call_tools=request.tool_choice in (None, "auto", "any", "required"),
         fallbacks=[_named(each) for each in getattr(model, "fallbacks", ())],
@@ -166,6 +163,12 @@ def _sending(invocation: Invocation, request: ModelRequest[Any]) -> Iterator[Hos
             raise
 
 
+def _extra_body(request: ModelRequest[Any]) -> Any:
+    model = request.model
+    given = {**getattr(model, "model_kwargs", {}), **getattr(model, "kwargs", {}), **request.model_settings}
+    return given.get("extra_body") or getattr(model, "extra_body", None)
+
+
 def _named(model: Any) -> Model:
     name = getattr(model, "model_name", None) or getattr(model, "model", None)
     return Model(name, _provider(model)) if isinstance(name, str) else Model()
@@ -180,7 +183,7 @@ def _rewritten(request: ModelRequest[Any], grant: Grant) -> ModelRequest[Any]:
     model, settings, provider = request.model, dict(request.model_settings), _provider(request.model)
     changes: dict[str, Any] = {}
     if grant.cap is not None:
-        fields = [cap for cap in _CAPS if cap in getattr(type(model), "model_fields", ())]
+        fields = [cap for cap in CAPS if cap in getattr(type(model), "model_fields", ())]
         if provider:
             settings["max_tokens"] = grant.cap
             if thinking := thinking_within(getattr(model, "thinking", None), grant.cap):
@@ -189,9 +192,11 @@ def _rewritten(request: ModelRequest[Any], grant: Grant) -> ModelRequest[Any]:
             changes["model"] = model.model_copy(update=dict.fromkeys(fields, grant.cap))
         else:
             raise _Uncappable(
-                f"The budget must lower the output cap, but {type(model).__name__} has none of {_CAPS}"
+                f"The budget must lower the output cap, but {type(model).__name__} has none of {CAPS}"
             )
-        settings.update({cap: grant.cap for cap in _CAPS if cap in settings})
+        settings.update({cap: grant.cap for cap in CAPS if cap in settings})
+        if extra := _extra_body(request):
+            settings["extra_body"] = clamped(extra, grant.cap)
     if grant.tools_off:
         # With a response format the agent chooses `tool_choice`, and adds its output tools itself.
         changes |= (

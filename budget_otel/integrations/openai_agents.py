@@ -19,7 +19,7 @@ from opentelemetry.context import attach, create_key, detach, get_current, set_v
 from budget_otel.budget import Budget
 from budget_otel.context import bound
 from budget_otel.extras import needs_extra
-from budget_otel.hosting.models import HostedRequest, offered
+from budget_otel.hosting.models import HostedRequest, clamped, highest_cap, offered
 from budget_otel.hosting.runs import Invocation, checked
 from budget_otel.hosting.tools import HostedCall
 from budget_otel.models.policy import Ask, Grant
@@ -177,7 +177,7 @@ def _ask(model: Any, given: dict[str, Any]) -> Ask:
     return Ask(
         Model(name, "openai") if isinstance(name, str) else Model(),
         content,
-        cap=settings.max_tokens,
+        cap=highest_cap(settings.max_tokens, settings.extra_body, settings.extra_args),
         has_tools=offered([tool.name for tool in tools]) or bool(handoffs),
         may_call_tools=settings.tool_choice in (None, "auto", "required"),
         continues=given.get("previous_response_id") or given.get("conversation_id"),
@@ -187,6 +187,8 @@ def _ask(model: Any, given: dict[str, Any]) -> Ask:
 def _changed(settings: agents.ModelSettings, grant: Grant) -> agents.ModelSettings:
     changes = agents.ModelSettings(
         max_tokens=grant.cap,
+        extra_body=clamped(settings.extra_body, grant.cap),
+        extra_args=clamped(settings.extra_args, grant.cap),
         tool_choice="none" if grant.tools_off else None,
         parallel_tool_calls=False if grant.one_tool_at_a_time else None,
         include_usage=True if settings.include_usage is None else None,

@@ -7,7 +7,7 @@ from opentelemetry.context import get_current
 
 from budget_otel.budget import Budget
 from budget_otel.extras import needs_extra
-from budget_otel.hosting.models import HostedRequest, offered
+from budget_otel.hosting.models import HostedRequest, clamped, highest_cap, offered
 from budget_otel.hosting.runs import Invocation, checked
 from budget_otel.hosting.tools import HostedCall
 from budget_otel.models.policy import Ask, Grant, thinking_within
@@ -70,7 +70,7 @@ class BudgetCapability(AbstractCapability[Any]):
         ask = Ask(
             first,
             lambda: _plain([request_context.messages, parameters.function_tools, parameters.output_tools]),
-            cap=settings.get("max_tokens"),
+            cap=highest_cap(settings.get("max_tokens"), settings.get("extra_body")),
             has_tools=offered([tool.name for tool in parameters.function_tools]),
             may_call_tools=choice not in ("none", []) and not (isinstance(choice, list) and len(choice) == 1),
             fallbacks=fallbacks,
@@ -88,6 +88,8 @@ def _changes(settings: dict[str, Any], grant: Grant) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if grant.cap is not None:
         changes["max_tokens"] = grant.cap
+        if extra := settings.get("extra_body"):
+            changes["extra_body"] = clamped(extra, grant.cap)
         if thinking := thinking_within(settings.get("anthropic_thinking"), grant.cap):
             changes["anthropic_thinking"] = thinking
     if grant.tools_off:

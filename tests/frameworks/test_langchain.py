@@ -186,3 +186,12 @@ def test_a_call_that_waits_for_a_person_is_charged_once(model, chat):
         agent.invoke(QUESTION, config)
         assert agent.invoke(Command(resume="yes"), config)["messages"][2].content == "yes"
     assert run.used.tool_calls == 1
+
+
+@pytest.mark.parametrize("cap", [None, 100])
+def test_a_cap_in_extra_body_is_clamped_too(model, chat, cap):
+    model.script = [Reply(output_tokens=5000)]
+    chat.max_tokens, chat.extra_body = cap, {"max_completion_tokens": 5000}
+    with Budget("q", output_tokens=500).run() as run:
+        create_agent(chat, middleware=[BudgetMiddleware()]).invoke(QUESTION)
+    assert (model.requests[0]["max_completion_tokens"], run.used.output_tokens) == (500, 500)

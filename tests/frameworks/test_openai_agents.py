@@ -120,3 +120,14 @@ def test_a_reply_that_a_clamp_cut_off_is_charged_in_full(model, mode):
     with Budget("q", output_tokens=2000).run() as run, pytest.raises(agents.ModelBehaviorError):
         Agents(model, "responses", mode).ask([])
     assert (run.used.output_tokens, run.cut_short) == (2000, True)
+
+
+@pytest.mark.parametrize("field", ["extra_body", "extra_args"])
+@pytest.mark.parametrize("cap", [None, 100])
+def test_a_cap_in_extra_body_is_clamped_too(model, cap, field):
+    model.script = [Reply(output_tokens=5000)]
+    settings = agents.ModelSettings(max_tokens=cap, **{field: {"max_completion_tokens": 5000}})
+    agent = Agent("agent", model=Agents(model, "chat", "sync").chat(), model_settings=settings)
+    with Budget("q", output_tokens=500).run() as run:
+        Runner.run_sync(budgeted(agent), "hi")
+    assert (model.requests[0]["max_completion_tokens"], run.used.output_tokens) == (500, 500)

@@ -141,3 +141,12 @@ def test_a_call_that_waits_for_approval_is_charged_once(model, chat):
         approvals = paused.output.build_results(approve_all=True)
         agent.run_sync(message_history=paused.all_messages(), deferred_tool_results=approvals)
     assert (model.requests[1]["messages"][-1]["content"], run.used.tool_calls) == ("approved", 1)
+
+
+@pytest.mark.parametrize("cap", [None, 100])
+def test_a_cap_in_extra_body_is_clamped_too(model, chat, cap):
+    model.script = [Reply(output_tokens=5000)]
+    settings = {"max_tokens": cap, "extra_body": {"max_completion_tokens": 5000}}
+    with Budget("q", output_tokens=500).run() as run:
+        Agent(chat, model_settings=settings, capabilities=[BudgetCapability()]).run_sync("hi")
+    assert (model.requests[0]["max_completion_tokens"], run.used.output_tokens) == (500, 500)

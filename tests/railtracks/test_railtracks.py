@@ -192,3 +192,12 @@ def test_the_example_ends_with_an_answer():
     assert "I could not check the rest.\n\nThis answer was cut short" in python(
         "examples/railtracks_agent.py"
     )
+
+
+def test_a_cap_in_extra_body_is_clamped_too(model):
+    model.script, extra = [Reply(output_tokens=5000)], {"max_completion_tokens": 5000}
+    llm = rt.llm.OpenAILLM("gpt-4o", api_base=model.url, api_key="test", extra_body=extra)
+    agent = rt.agent_node("agent", llm=llm, model_middleware=[BudgetMiddleware()])
+    with Budget("q", output_tokens=500).run() as run:
+        rt.Flow("support", agent).invoke("hi")
+    assert (model.requests[0]["max_completion_tokens"], run.used.output_tokens) == (500, 500)

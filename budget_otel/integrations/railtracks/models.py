@@ -12,7 +12,7 @@ import wrapt
 from opentelemetry.context import get_current
 from railtracks.exceptions import NodeInvocationError
 
-from budget_otel.hosting.models import HostedRequest, offered
+from budget_otel.hosting.models import HostedRequest, clamped, highest_cap, offered
 from budget_otel.integrations.railtracks import flows
 from budget_otel.models.policy import USEFUL_REPLY, Ask
 from budget_otel.models.responses import spend_in
@@ -89,7 +89,7 @@ def _completion(complete: Any, _module: Any, args: Any, kwargs: Any) -> Any:
     ask = Ask(
         Model(name, provider or None, kwargs.get("api_base")),
         lambda: [kwargs["messages"], kwargs.get("tools")],
-        cap=kwargs.get(field),
+        cap=highest_cap(kwargs.get(field), kwargs.get("extra_body")),
         has_tools=bool(kwargs.get("tools")),
         may_call_tools=kwargs.get("tool_choice") in (None, "auto", "required"),
     )
@@ -99,6 +99,7 @@ def _completion(complete: Any, _module: Any, args: Any, kwargs: Any) -> Any:
         grant = hosted.grant
         changes = {
             field: grant.cap,
+            "extra_body": clamped(kwargs.get("extra_body"), grant.cap),
             "timeout": grant.timeout,
             "tool_choice": "none" if grant.tools_off else None,
         }
