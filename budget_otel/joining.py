@@ -69,10 +69,8 @@ class Joined(Run):
 
 
 def _policy(entry: dict[str, Any]) -> Policy:
-    options: dict[str, Any] = {
-        **entry["options"],
-        "warn_at": None,
-    }  # Warnings go on the run's span, which its owner has.
+    # Warnings go on the run's span, which its owner has.
+    options: dict[str, Any] = {**entry["options"], "warn_at": None}
     if isinstance(options.get("window"), int):
         options["window"] = timedelta(milliseconds=options["window"])
     return Policy(entry["name"], **options)

@@ -39,9 +39,8 @@ def budgeted(client: Client) -> Client:
         raise TypeError(f"budgeted takes an OpenAI client, got {type(client).__name__}")
     prices.warm()
     source: Any = client
-    http = (
-        source._client
-    )  # The SDK has no middleware, and no public way to read the client that it was given.
+    # The SDK has no middleware, and no public way to read the client that it was given.
+    http = source._client
     proxy = _Sync if isinstance(client, openai.OpenAI) else _Async
     copy: Client = type(source).copy(source, http_client=http if isinstance(http, proxy) else proxy(http))
     return with_budgeted_copies(copy, budgeted)

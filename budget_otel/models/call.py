@@ -16,9 +16,9 @@ from budget_otel.call import Call
 from budget_otel.context import look_up, model_accounts, run_in, without_run_id
 from budget_otel.models import estimate, holding, policy, watch
 from budget_otel.models.holding import Holder
-from budget_otel.models.policy import HELD, Ask, Grant, WorstCase
+from budget_otel.models.policy import Ask, Grant, WorstCase, needs_hold
 from budget_otel.models.request import ENCLOSING, Request, latest, request_for
-from budget_otel.models.spend import Model, Spend
+from budget_otel.models.spend import UNKNOWN, Spend
 from budget_otel.policy import Policy
 from budget_otel.refusal import BudgetExceeded
 from budget_otel.run import RUN
@@ -127,12 +127,11 @@ class ModelCall(Call):
         self._holder = Holder(request, enclosing, self.ask)
         request.gated, request.so_far = True, None
         self.run._unfinished.discard(request)
-        if self.ask.model.name != Model().name:
+        if self.ask.model.name != UNKNOWN:
             request.model = self.ask.model
 
     def _worst_case(self) -> WorstCase | None:
-        limited = any(counter in account.limits for account in self.accounts for counter in HELD)
-        return WorstCase.of(self.ask, self.accounts) if limited else None
+        return WorstCase.of(self.ask, self.accounts) if needs_hold(self.accounts) else None
 
     def _admit(self, may_wait: bool) -> Iterator[float]:
         """Admit the request or raise. It yields each pause that it needs while other holds are in the way."""

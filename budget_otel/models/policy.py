@@ -133,6 +133,10 @@ def _assumed(model: Model, priced: Sequence[Account]) -> prices.Rates:
     return prices.ASSUMED
 
 
+def needs_hold(accounts: Sequence[Account]) -> bool:
+    return any(counter in account.limits for account in accounts for counter in HELD)
+
+
 def _enforced(accounts: Sequence[Account]) -> Iterator[tuple[Account, str]]:
     return ((a, counter) for a in accounts if not a.shadow for counter in HELD if counter in a.limits)
 

@@ -60,11 +60,8 @@ def rates(model: Model, input_tokens: int) -> Rates | None:
 
 def cost(model: Model, spend: Spend) -> int | None:
     """What a request cost, by the model that answered, unless the one asked for has the user's own price."""
-    for each in (
-        model._replace(name=spend.model or model.name, variant=spend.variant or model.variant),
-        model,
-    ):
-        each = model if model.name in settings.active.prices else each
+    answered = model._replace(name=spend.model or model.name, variant=spend.variant or model.variant)
+    for each in (model,) if model.name in settings.active.prices else (answered, model):
         if found := rates(each, spend.input):
             if spend.extras and each.name not in settings.active.prices:
                 with suppress(ValueError):  # The provider's counts contradict each other.

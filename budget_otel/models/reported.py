@@ -9,7 +9,7 @@ from budget_otel.activity import Args, Kwargs
 from budget_otel.context import model_accounts, run_in
 from budget_otel.models import estimate, watch
 from budget_otel.models.http import Exchange
-from budget_otel.models.policy import HELD, Ask, WorstCase
+from budget_otel.models.policy import Ask, WorstCase, needs_hold
 from budget_otel.models.prices import MILLION
 from budget_otel.models.request import Request, latest
 from budget_otel.models.responses import spend_in
@@ -102,8 +102,9 @@ class WrappedModelCall(Exchange):
 
     def _worst_case(self) -> WorstCase | None:
         # Any request takes at least a token each way, and a unit of money.
-        limited = any(counter in account.limits for account in self.accounts for counter in HELD)
-        return WorstCase(1, 0, 0 if self.price else MILLION, 0, output=1) if limited else None
+        return (
+            WorstCase(1, 0, 0 if self.price else MILLION, 0, output=1) if needs_hold(self.accounts) else None
+        )
 
     def yielded(self, item: Any) -> None:
         if hasattr(item, "model_fields_set") and any(getattr(item, name, None) for name in _CARRY_USAGE):

@@ -13,7 +13,7 @@ from opentelemetry.trace import Span
 
 from budget_otel import gate, names, refusing
 from budget_otel.models import prices
-from budget_otel.models.spend import Model, Spend
+from budget_otel.models.spend import UNKNOWN, Model, Spend
 from budget_otel.run import Run
 from budget_otel.stores.account import Account, Hold
 from budget_otel.telemetry import spans
@@ -85,7 +85,7 @@ class Request:
 
     def learn(self, model: Model) -> None:
         """Take a layer's word for the model, unless an adapter that saw the request has spoken."""
-        if model.name != Model().name and not (self.gated and self.model.name != Model().name):
+        if model.name != UNKNOWN and not (self.gated and self.model.name != UNKNOWN):
             self.model = model
 
     def takes(self, run: Run, layer: str, embedding: bool) -> bool:
@@ -93,7 +93,7 @@ class Request:
 
     def could_be_for(self, model: Model) -> bool:
         mine, theirs = self.model.name, model.name
-        return mine in theirs or theirs in mine or Model().name in (mine, theirs)
+        return mine in theirs or theirs in mine or UNKNOWN in (mine, theirs)
 
     def count(self) -> None:
         """Count a call that no gate saw."""
@@ -119,7 +119,7 @@ class Request:
         if self.cap is not None and (spend.truncated or (metered and spend.output >= self.cap)):
             refusing.cut_short(self.run)
         fresh = spend.input - spend.cache_read - spend.cache_write
-        model = self.model.name if self.model.name != Model().name else spend.model or self.key[1]
+        model = self.model.name if self.model.name != UNKNOWN else spend.model or self.key[1]
         tokens = fresh, spend.output, spend.cache_read, spend.cache_write
         self.run._meter.spent(("model", names.tidy(model)), tokens, amounts["usd"])
         cost = {"budget.cost.usd": plain("usd", amounts["usd"] + (self.price or 0))}

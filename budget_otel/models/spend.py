@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+#: The name of a model that no layer has told.
+UNKNOWN = "unknown"
+
 
 class Model(NamedTuple):
     """A model, and what else its price depends on."""
 
-    name: str = "unknown"
+    name: str = UNKNOWN
     provider: str | None = None
     url: str | None = None
     #: Price variants, such as (("speed", "fast"),).
