@@ -1,13 +1,13 @@
 """Hard limits for LLM agents, with every charge and refusal visible."""
 
 from budget_otel.budget import Budget
-from budget_otel.context import current_run
+from budget_otel.configure import setup
 from budget_otel.decorator import traced_budget
 from budget_otel.models.reported import record_usage
 from budget_otel.processor import BudgetSpanProcessor
-from budget_otel.refusal import BudgetExceeded
-from budget_otel.run import Run
-from budget_otel.wiring import setup
+from budget_otel.runs.context import current_run
+from budget_otel.runs.run import Run
+from budget_otel.values.refusals import BudgetExceeded
 
 __all__ = [
     "Budget",

@@ -4,16 +4,16 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
-from budget_otel import opening, scope, settings
-from budget_otel.context import current_run
-from budget_otel.policy import Policy
-from budget_otel.refusal import size
-from budget_otel.run import alive, usage_of
+from budget_otel.runs import opening, scope, settings
+from budget_otel.runs.context import current_run
+from budget_otel.runs.run import alive, usage_of
 from budget_otel.stores import Store
 from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics
-from budget_otel.usage import TOOL, Balance, Remaining, Usage, limit_of, shown
-from budget_otel.window import Key, account_key, reopening
+from budget_otel.values.limits import Policy
+from budget_otel.values.refusals import size
+from budget_otel.values.usage import TOOL, Balance, Remaining, Usage, limit_of, shown
+from budget_otel.values.windows import Key, account_key, reopening
 
 _defined: WeakValueDictionary[str, "Budget"] = WeakValueDictionary()
 

@@ -7,15 +7,16 @@ from typing import Any
 from opentelemetry.context import Context, create_key, set_value
 from opentelemetry.trace import Span, SpanKind, Tracer, set_span_in_context
 
-from budget_otel import gate, refusing, settings, telemetry
-from budget_otel.activity import Activity, Args, Kwargs
-from budget_otel.context import run_in, with_model_accounts
-from budget_otel.opening import close, unscoped
-from budget_otel.refusal import BudgetExceeded, Refusal, error_for
-from budget_otel.run import RUN, Run
+from budget_otel import gate, telemetry
+from budget_otel.runs import settings
+from budget_otel.runs.activity import Activity, Args, Kwargs
+from budget_otel.runs.context import run_in, with_model_accounts
+from budget_otel.runs.opening import close, unscoped
+from budget_otel.runs.run import RUN, Run
 from budget_otel.stores.account import Account, Denial, refuses
 from budget_otel.telemetry import metrics, spans
-from budget_otel.tool import Tool
+from budget_otel.values.refusals import BudgetExceeded, Refusal, error_for
+from budget_otel.values.tool import Tool
 
 #: The context key of the tool call that a framework is making.
 HOST = create_key("budget_otel.host")
@@ -69,7 +70,7 @@ class Call(Activity):
 
     def _refuse(self, denials: Sequence[Denial]) -> BudgetExceeded:
         # The event waits for the end: a span gets one, and the deadline may yet replace a shadow refusal.
-        self.refusal = refusing.refuse(self.run, denials, self.key, self.span)
+        self.refusal = gate.refuse(self.run, denials, self.key, self.span)
         return self._error(self.refusal)
 
     def deadline(self) -> float | None:

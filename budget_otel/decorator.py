@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from budget_otel import names
 from budget_otel.budget import Budget
 from budget_otel.call import ToolCall
 from budget_otel.models.reported import WrappedModelCall
-from budget_otel.scope import RunScope
-from budget_otel.tool import Tool
-from budget_otel.usage import Dollars, money
-from budget_otel.wrapping import check_wrappable, wrap
+from budget_otel.runs.scope import RunScope
+from budget_otel.runs.wrappers import check_wrappable, wrap
+from budget_otel.values import names
+from budget_otel.values.tool import Tool
+from budget_otel.values.usage import Dollars, money
 
 Kind = Literal["tool", "model"]
 F = TypeVar("F", bound=Callable[..., Any])

@@ -4,13 +4,17 @@ from opentelemetry.baggage import get_baggage
 from opentelemetry.context import Context, get_current
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
-from budget_otel import settings, tool_spans
-from budget_otel.context import MEMBER, bound, inbound_id
-from budget_otel.joining import Joined
+from budget_otel import gate
 from budget_otel.models import watch
-from budget_otel.run import RUN
-from budget_otel.telemetry import guarded
+from budget_otel.models.watch import Watch
+from budget_otel.runs import settings
+from budget_otel.runs.context import MEMBER, bound, inbound_id
+from budget_otel.runs.joining import Joined
+from budget_otel.runs.run import RUN, Run
+from budget_otel.stores.account import refuses
+from budget_otel.telemetry import guarded, spans
 from budget_otel.telemetry.spans import SCOPE
+from budget_otel.values.tool import tool_named
 
 
 class BudgetSpanProcessor(SpanProcessor):
@@ -41,8 +45,34 @@ class BudgetSpanProcessor(SpanProcessor):
         if isinstance(run, Joined) and run.found is None:
             run._store.soon(run.resolve)
         charges_tools = self._charge_tool_spans or settings.active.charge_tool_spans
-        watch.started(span, run, context, tool_spans.charge if charges_tools else None)
+        watch.started(span, run, context, _charge_tool_span if charges_tools else None)
 
     def on_end(self, span: ReadableSpan) -> None:
         if watch.watched:
             watch.ended(span)
+
+
+def _charge_tool_span(watch: Watch) -> None:
+    """Charge a tool span that no wrapper claimed."""
+    name, parent = watch.attributes.get("gen_ai.tool.name"), watch.parent
+    if parent is not None and name is not None and parent.attributes.get("gen_ai.tool.name") == name:
+        # Two layers traced one call. The inner speaks for both, since a wrapper may have claimed it.
+        parent.afterwards = None
+        if "budget.outcome" in parent.attributes:
+            return
+    if unclaimed := spans.tool_name(watch.attributes):
+        watch.run._store.soon(
+            lambda: _charge(watch.run, unclaimed, watch.attributes.get("gen_ai.tool.call.arguments"))
+        )
+
+
+def _charge(run: Run, name: str, arguments: object) -> None:
+    """The tool has already run, so it is charged even if it does not fit."""
+    tool = tool_named(name, (account.policy for account in run._accounts))
+    repeat = tool.fingerprint((arguments,), {}) if run._counts_repeats and arguments is not None else None
+    denials = gate.admit(run, run._accounts, tool.amounts, repeat)
+    if denials and not refuses(denials):
+        spans.refused(run._span, gate.refuse(run, denials, tool.key, run._span))
+    elif denials:
+        gate.settle(run, run._accounts, tool.amounts)
+    run._meter.charged(tool.key)

@@ -12,7 +12,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client import CollectorRegistry
 
-from budget_otel import settings, wiring
+from budget_otel import configure
+from budget_otel.runs import settings
 from budget_otel.telemetry import metrics, spans
 
 __all__ = ["Captured", "capture"]
@@ -50,8 +51,8 @@ def _provider() -> TracerProvider:
 
 
 def _shut_down() -> None:
-    if wiring.current is not None:
-        wiring.current.shutdown()
+    if configure.current is not None:
+        configure.current.shutdown()
 
 
 @contextmanager
@@ -62,13 +63,13 @@ def capture(**options: Any) -> Iterator[Captured]:
         if not isinstance(trace.get_tracer_provider(), TracerProvider):
             # The public setter works once in a process, and cannot be undone.
             stack.enter_context(patch.object(trace, "_TRACER_PROVIDER", _provider()))
-        stack.enter_context(patch.object(wiring, "current", wiring.Handle()))
-        stack.enter_context(patch.object(wiring, "_made", None))
+        stack.enter_context(patch.object(configure, "current", configure.Handle()))
+        stack.enter_context(patch.object(configure, "_made", None))
         stack.enter_context(patch.object(settings, "active", settings.Settings()))
         stack.enter_context(patch.object(metrics, "active", metrics.active))
         stack.enter_context(patch.object(spans, "provider", spans.provider))
         stack.callback(_shut_down)
-        handle = wiring.setup(registry=captured.registry, **options)
+        handle = configure.setup(registry=captured.registry, **options)
         if isinstance(spans.provider, TracerProvider):
             handle._export(spans.provider, SimpleSpanProcessor(captured._exporter))
         yield captured

@@ -1,40 +1,54 @@
 import ast
+from graphlib import TopologicalSorter
 
 from tests.support import ROOT
 
+PACKAGE = ROOT / "budget_otel"
 #: Each may import from its own line and those above it.
 LAYERS = [
-    "extras names usage window policy refusal repeats tool waiting",
+    "values",
     "telemetry",
     "stores",
-    "settings report run joining context processes threads",
-    "gate refusing",
-    "activity wrapping opening scope call",
+    "runs gate",
+    "call",
     "models",
-    "budget decorator tool_spans processor wiring testing __init__",
-    "hosting",
+    "providers",
+    "budget decorator processor configure testing __init__",
     "integrations",
 ]
 LEVEL = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
+FILES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
-def imports():
-    for path in (ROOT / "budget_otel").rglob("*.py"):
-        module = path.relative_to(ROOT / "budget_otel").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                yield from ((module, f"{node.module}.{alias.name}".split(".")) for alias in node.names)
-            elif isinstance(node, ast.Import):
-                yield from ((module, alias.name.split(".")) for alias in node.names)
+def imported_by(module):
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def ours(module):
+    names = {name.removeprefix("budget_otel.") for name in imported_by(module) if "budget_otel." in name}
+    return {each for name in names for each in (name, name.rpartition(".")[0]) if each in FILES}
+
+
+def level(module):
+    return LEVEL[module.partition(".")[0]]
 
 
 def test_imports_point_one_way():
-    ours = {(module, target[1]) for module, target in imports() if target[0] == "budget_otel"}
-    assert len(ours) > 50
-    assert [(module, target) for module, target in ours if LEVEL[target] > LEVEL[module]] == []
+    pairs = [(module, target) for module in FILES for target in ours(module)]
+    assert len(pairs) > 50
+    assert [(module, target) for module, target in pairs if level(target) > level(module)] == []
+    TopologicalSorter({module: ours(module) for module in FILES}).prepare()  # It raises on a cycle.
 
 
 def test_values_know_nothing_of_telemetry():
-    users = {module for module, target in imports() if target[0] in ("opentelemetry", "prometheus_client")}
+    users = {
+        module.partition(".")[0]
+        for module in FILES
+        if any(name.startswith(("opentelemetry", "prometheus_client")) for name in imported_by(module))
+    }
     assert "call" in users
-    assert not users & set(LAYERS[0].split())
+    assert "values" not in users

@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 from opentelemetry.context import attach, detach, get_current
 
-from budget_otel import settings
-from budget_otel.context import look_up, run_in, without_run_id
-from budget_otel.extras import needs_extra
 from budget_otel.models import estimate, prices
 from budget_otel.models.call import outside_any_run
 from budget_otel.models.http import Exchange, shortened, unmeterable, with_budgeted_copies
 from budget_otel.models.policy import Ask, Grant, thinking_within
 from budget_otel.models.spend import Model, number, variant_of
+from budget_otel.runs import settings
+from budget_otel.runs.context import look_up, run_in, without_run_id
+from budget_otel.values.extras import needs_extra
 
 with needs_extra("anthropic"):
     import anthropic

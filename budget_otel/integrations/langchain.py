@@ -9,14 +9,14 @@ from typing import Any
 from opentelemetry.context import get_current
 
 from budget_otel.budget import Budget
-from budget_otel.extras import needs_extra
-from budget_otel.hosting.models import CAPS, HostedRequest, clamped, highest_cap, offered
-from budget_otel.hosting.runs import Invocation, checked
-from budget_otel.hosting.tools import HostedCall
+from budget_otel.integrations._invocation import Invocation, checked
+from budget_otel.integrations._models import CAPS, HostedRequest, clamped, highest_cap, offered
+from budget_otel.integrations._tools import HostedCall
 from budget_otel.models.policy import Ask, Grant, thinking_within
 from budget_otel.models.spend import Model, Spend, number
-from budget_otel.refusal import BudgetExceeded
-from budget_otel.waiting import in_thread
+from budget_otel.stores.waiting import in_thread
+from budget_otel.values.extras import needs_extra
+from budget_otel.values.refusals import BudgetExceeded
 
 with needs_extra("langchain"):
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest

@@ -5,14 +5,14 @@ from typing import Any
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from opentelemetry.context import Context, attach, detach, get_current
 
-from budget_otel import threads
 from budget_otel.budget import Budget
-from budget_otel.context import inbound_id, look_up, run_in, with_run
-from budget_otel.extras import needs_extra
-from budget_otel.hosting.runs import Invocation, checked
-from budget_otel.hosting.tools import HostedCall
-from budget_otel.joining import joined
-from budget_otel.refusal import BudgetExceeded
+from budget_otel.integrations._invocation import Invocation, checked
+from budget_otel.integrations._tools import HostedCall
+from budget_otel.runs import threads
+from budget_otel.runs.context import inbound_id, look_up, run_in, with_run
+from budget_otel.runs.joining import joined
+from budget_otel.values.extras import needs_extra
+from budget_otel.values.refusals import BudgetExceeded
 
 with needs_extra("mcp"):
     from mcp.server.context import ServerRequestContext

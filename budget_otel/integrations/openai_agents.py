@@ -17,14 +17,14 @@ import wrapt
 from opentelemetry.context import attach, create_key, detach, get_current, set_value
 
 from budget_otel.budget import Budget
-from budget_otel.context import bound
-from budget_otel.extras import needs_extra
-from budget_otel.hosting.models import HostedRequest, clamped, highest_cap, offered
-from budget_otel.hosting.runs import Invocation, checked
-from budget_otel.hosting.tools import HostedCall
+from budget_otel.integrations._invocation import Invocation, checked
+from budget_otel.integrations._models import HostedRequest, clamped, highest_cap, offered
+from budget_otel.integrations._tools import HostedCall
 from budget_otel.models.policy import Ask, Grant
 from budget_otel.models.spend import Model, Spend, number
-from budget_otel.refusal import BudgetExceeded
+from budget_otel.runs.context import bound
+from budget_otel.values.extras import needs_extra
+from budget_otel.values.refusals import BudgetExceeded
 
 with needs_extra("openai-agents"):
     import agents

@@ -11,20 +11,21 @@ from typing import Any, NoReturn, TypeVar
 from opentelemetry.context import Context, set_value
 from opentelemetry.trace import set_span_in_context
 
-from budget_otel import gate, refusing, settings
+from budget_otel import gate
 from budget_otel.call import Call
-from budget_otel.context import look_up, model_accounts, run_in, without_run_id
 from budget_otel.models import estimate, holding, policy, watch
 from budget_otel.models.holding import Holder
 from budget_otel.models.policy import Ask, Grant, WorstCase, needs_hold
 from budget_otel.models.request import ENCLOSING, Request, latest, request_for
 from budget_otel.models.spend import UNKNOWN, Spend
-from budget_otel.policy import Policy
-from budget_otel.refusal import BudgetExceeded
-from budget_otel.run import RUN
+from budget_otel.runs import settings
+from budget_otel.runs.context import look_up, model_accounts, run_in, without_run_id
+from budget_otel.runs.run import RUN
 from budget_otel.stores.account import Denial, refuses
+from budget_otel.stores.waiting import in_thread, on_event_loop
 from budget_otel.telemetry import metrics, spans
-from budget_otel.waiting import in_thread, on_event_loop
+from budget_otel.values.limits import Policy
+from budget_otel.values.refusals import BudgetExceeded
 
 T = TypeVar("T")
 
@@ -168,7 +169,7 @@ class ModelCall(Call):
             request.decider, request.last = self.layer, policy.is_last(self.run, self.accounts, worst, useful)
         tools_off = request.last and request.decider == self.layer and ask.may_call_tools
         if tools_off:
-            refusing.cut_short(self.run)
+            gate.cut_short(self.run)
         request.cap = cap or request.cap
         serial = ask.has_tools and any(not (a.policy.parallel_tools or a.shadow) for a in self.accounts)
         deadline = self.deadline()

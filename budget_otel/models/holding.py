@@ -9,7 +9,7 @@ from budget_otel import gate
 from budget_otel.models.policy import HELD, USEFUL_REPLY, Ask, WorstCase, reply_bounds
 from budget_otel.models.request import Request
 from budget_otel.stores.account import Account, Denial, Hold, refuses
-from budget_otel.usage import Amounts
+from budget_otel.values.usage import Amounts
 
 MAX_WAIT = 30.0
 

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 from opentelemetry.context import Context
 
-from budget_otel.context import model_accounts
 from budget_otel.models.call import ModelCall
 from budget_otel.models.policy import HELD
 from budget_otel.models.spend import Spend
 from budget_otel.models.stream import Reader
 from budget_otel.models.tee import Tee
-from budget_otel.run import Run
+from budget_otel.runs.context import model_accounts
+from budget_otel.runs.run import Run
 
 T = TypeVar("T")
 

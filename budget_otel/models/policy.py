@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from budget_otel.models import estimate, prices
 from budget_otel.models.prices import MILLION
 from budget_otel.models.spend import Model, number
-from budget_otel.run import TOOLS_OFF, Run
+from budget_otel.runs.run import TOOLS_OFF, Run
 from budget_otel.stores.account import Account, Denial
-from budget_otel.usage import TOKEN_COUNTERS, Amounts
+from budget_otel.values.usage import TOKEN_COUNTERS, Amounts
 
 USEFUL_REPLY = 256
 HELD = (*TOKEN_COUNTERS, "usd")

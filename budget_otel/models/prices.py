@@ -6,9 +6,10 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from budget_otel import names, settings
 from budget_otel.models.spend import Model, Spend
-from budget_otel.usage import money
+from budget_otel.runs import settings
+from budget_otel.values import names
+from budget_otel.values.usage import money
 
 MILLION = 10**6
 _FIELDS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")

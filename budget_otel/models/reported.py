@@ -4,9 +4,7 @@ from typing import Any
 
 from opentelemetry.context import Context, get_current
 
-from budget_otel import gate, names
-from budget_otel.activity import Args, Kwargs
-from budget_otel.context import model_accounts, run_in
+from budget_otel import gate
 from budget_otel.models import estimate, watch
 from budget_otel.models.http import Exchange
 from budget_otel.models.policy import Ask, WorstCase, needs_hold
@@ -15,10 +13,13 @@ from budget_otel.models.request import Request, latest
 from budget_otel.models.responses import spend_in
 from budget_otel.models.spend import Model, Spend
 from budget_otel.models.stream import Reader
-from budget_otel.opening import unscoped
-from budget_otel.run import Run
-from budget_otel.tool import Tool
-from budget_otel.usage import Dollars, count, money
+from budget_otel.runs.activity import Args, Kwargs
+from budget_otel.runs.context import model_accounts, run_in
+from budget_otel.runs.opening import unscoped
+from budget_otel.runs.run import Run
+from budget_otel.values import names
+from budget_otel.values.tool import Tool
+from budget_otel.values.usage import Dollars, count, money
 
 _CARRY_USAGE = ("usage", "message", "response")
 _TOKENS_A_CHUNK = 8

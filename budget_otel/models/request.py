@@ -11,13 +11,14 @@ from functools import lru_cache
 from opentelemetry.context import create_key
 from opentelemetry.trace import Span
 
-from budget_otel import gate, names, refusing
+from budget_otel import gate
 from budget_otel.models import prices
 from budget_otel.models.spend import UNKNOWN, Model, Spend
-from budget_otel.run import Run
+from budget_otel.runs.run import Run
 from budget_otel.stores.account import Account, Hold
 from budget_otel.telemetry import spans
-from budget_otel.usage import Amounts, plain
+from budget_otel.values import names
+from budget_otel.values.usage import Amounts, plain
 
 #: The context key of the request that an adapter or a wrapper is in the middle of.
 ENCLOSING = create_key("budget_otel.request")
@@ -117,7 +118,7 @@ class Request:
             return
         self.spend, self.cost = spend, amounts["usd"]
         if self.cap is not None and (spend.truncated or (metered and spend.output >= self.cap)):
-            refusing.cut_short(self.run)
+            gate.cut_short(self.run)
         fresh = spend.input - spend.cache_read - spend.cache_write
         model = self.model.name if self.model.name != UNKNOWN else spend.model or self.key[1]
         tokens = fresh, spend.output, spend.cache_read, spend.cache_write

@@ -10,12 +10,12 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span
 from opentelemetry.trace import StatusCode, get_current_span
 
-from budget_otel.context import model_accounts
-from budget_otel.joining import Joined
 from budget_otel.models import attributes as read
 from budget_otel.models.request import ENCLOSING, Request, latest, request_for
 from budget_otel.models.spend import Spend
-from budget_otel.run import Run
+from budget_otel.runs.context import model_accounts
+from budget_otel.runs.joining import Joined
+from budget_otel.runs.run import Run
 from budget_otel.telemetry import guarded, spans
 
 Afterwards = Callable[["Watch"], None] | None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from budget_otel.stores.account import Account, Denial, Hold
-from budget_otel.usage import Amounts
+from budget_otel.values.usage import Amounts
 
 #: A closed run stays chargeable for at least this many seconds.
 RETENTION = 3600.0

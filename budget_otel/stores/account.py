@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
-from budget_otel.policy import Policy
-from budget_otel.usage import COUNTERS, Amounts
+from budget_otel.values.limits import Policy
+from budget_otel.values.usage import COUNTERS, Amounts
 
 #: Every tally has these counters, so that they can be read without a check.
 NOTHING = dict.fromkeys(COUNTERS, 0)

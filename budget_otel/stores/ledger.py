@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from time import time_ns
 
 from budget_otel.stores.account import NOTHING, Account, Denial, Hold, Tally
-from budget_otel.usage import Amounts
-from budget_otel.window import end_of
+from budget_otel.values.usage import Amounts
+from budget_otel.values.windows import end_of
 
 
 def admit(

@@ -9,7 +9,7 @@ from time import monotonic
 
 from budget_otel.stores import RETENTION, Published, ledger
 from budget_otel.stores.account import Account, Denial, Hold, Tally
-from budget_otel.usage import Amounts
+from budget_otel.values.usage import Amounts
 
 MAX_CLOSED_RUNS = 10_000
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from importlib.resources import files
 from typing import Any
 
-from budget_otel.extras import needs_extra
 from budget_otel.stores.account import Account, Denial, Tally
 from budget_otel.stores.shared import SharedStore
 from budget_otel.stores.step import LAYOUT, Rejected, Step, lease, lifetime, newer_layout
+from budget_otel.values.extras import needs_extra
 
 with needs_extra("redis"):
     import redis

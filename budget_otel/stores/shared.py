@@ -14,8 +14,8 @@ from budget_otel.stores.account import Account, Denial, Hold, Tally, refuses
 from budget_otel.stores.keeper import Keeper
 from budget_otel.stores.link import Link
 from budget_otel.stores.step import Rejected, Step
-from budget_otel.usage import Amounts
-from budget_otel.waiting import on_event_loop
+from budget_otel.stores.waiting import on_event_loop
+from budget_otel.values.usage import Amounts
 
 MAX_WINDOWS = 10_000
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from budget_otel.stores import RETENTION, StoreError
 from budget_otel.stores.account import Account, Hold
-from budget_otel.usage import Amounts
+from budget_otel.values.usage import Amounts
 
 #: The version of what is stored. A store that holds a newer one is refused.
 LAYOUT = 1

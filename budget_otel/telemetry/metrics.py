@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram
 
-from budget_otel.names import OVERFLOW
-from budget_otel.policy import Policy
 from budget_otel.telemetry import guarded
 from budget_otel.telemetry.families import Families
-from budget_otel.usage import limit_of, plain
+from budget_otel.values.limits import Policy
+from budget_otel.values.names import OVERFLOW
+from budget_otel.values.usage import limit_of, plain
 
 MAX_BUDGETS = 200
 MAX_NAMES_PER_BUDGET = 500

@@ -5,7 +5,7 @@ import os
 
 from opentelemetry.sdk.trace.export import SpanExporter
 
-from budget_otel.extras import needs_extra
+from budget_otel.values.extras import needs_extra
 
 _MODULES = {"http/protobuf": "http", "grpc": "grpc"}
 

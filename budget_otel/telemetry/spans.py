@@ -9,11 +9,11 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider
 
-from budget_otel import names
-from budget_otel.refusal import Refusal
 from budget_otel.telemetry import failed, guarded
 from budget_otel.telemetry.sampling import unsampled
-from budget_otel.usage import TOOL, Number, limit_of, plain
+from budget_otel.values import names
+from budget_otel.values.refusals import Refusal
+from budget_otel.values.usage import TOOL, Number, limit_of, plain
 
 SCOPE = "budget_otel"
 

@@ -5,8 +5,9 @@ import pytest
 from mcp import Client, StdioServerParameters
 from mcp.server.mcpserver import Context, MCPServer
 
-from budget_otel import Budget, tool, traced_budget
+from budget_otel import Budget, traced_budget
 from budget_otel.integrations.mcp import BudgetMiddleware
+from budget_otel.values import tool
 from tests.frameworks.scenarios import make, tracebacks
 from tests.support import ROOT
 

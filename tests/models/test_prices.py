@@ -9,7 +9,7 @@ from budget_otel import Budget, record_usage, setup
 from budget_otel.models import prices
 from budget_otel.models.responses import spend_in
 from budget_otel.models.spend import Model, Spend
-from budget_otel.usage import dollars
+from budget_otel.values.usage import dollars
 from tests.support import script
 
 MODELS = ["claude-sonnet-4-5", "claude-haiku-4-5", "claude-3-haiku", "gpt-4o", "gpt-5.4", "gemini-2.5-pro"]

@@ -10,10 +10,11 @@ import pytest
 import redis
 from opentelemetry import baggage, context, trace
 
-from budget_otel import Budget, BudgetExceeded, joining, record_usage, settings, setup, traced_budget
-from budget_otel.run import alive
+from budget_otel import Budget, BudgetExceeded, record_usage, setup, traced_budget
+from budget_otel.runs import joining, settings
+from budget_otel.runs.run import alive
 from budget_otel.stores import StoreError, keeper, ledger, link, sqlite
-from budget_otel.waiting import on_event_loop
+from budget_otel.stores.waiting import on_event_loop
 from examples.scripted_model import Reply
 from tests.support import ROOT, admitted, attempt, eventually, holds, tool
 from tests.support.clients import Chat, Messages

@@ -3,8 +3,8 @@
 from typing import Any, Never
 
 from budget_otel.budget import Budget
-from budget_otel.extras import needs_extra
-from budget_otel.hosting.runs import checked
+from budget_otel.integrations._invocation import checked
+from budget_otel.values.extras import needs_extra
 
 with needs_extra("railtracks"):
     from railtracks.llm import MessageHistory

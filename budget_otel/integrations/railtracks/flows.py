@@ -19,12 +19,12 @@ from railtracks.nodes.nodes import Node
 from railtracks.pubsub.messages import RequestCreation
 from railtracks.utils.publisher import Publisher
 
-from budget_otel import names
-from budget_otel.context import bound
-from budget_otel.hosting.runs import Invocation
-from budget_otel.hosting.tools import HostedCall, OwnBudgetsCall
-from budget_otel.policy import Policy
-from budget_otel.refusal import BudgetExceeded
+from budget_otel.integrations._invocation import Invocation
+from budget_otel.integrations._tools import HostedCall, OwnBudgetsCall
+from budget_otel.runs.context import bound
+from budget_otel.values import names
+from budget_otel.values.limits import Policy
+from budget_otel.values.refusals import BudgetExceeded
 
 _VISIT = create_key("budget_otel.railtracks")
 TOOL_LIMITS = ("tool_calls", "per_tool", "repeats", "usd", "seconds")

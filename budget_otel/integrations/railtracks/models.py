@@ -12,12 +12,12 @@ import wrapt
 from opentelemetry.context import get_current
 from railtracks.exceptions import NodeInvocationError
 
-from budget_otel.hosting.models import HostedRequest, clamped, highest_cap, offered
+from budget_otel.integrations._models import HostedRequest, clamped, highest_cap, offered
 from budget_otel.integrations.railtracks import flows
 from budget_otel.models.policy import USEFUL_REPLY, Ask
 from budget_otel.models.responses import spend_in
 from budget_otel.models.spend import Model, Spend, number
-from budget_otel.policy import Policy
+from budget_otel.values.limits import Policy
 
 _LITELLM = "litellm"
 

@@ -8,8 +8,8 @@ import wrapt
 from opentelemetry import context
 from opentelemetry.instrumentation.threading import ThreadingInstrumentor
 
-from budget_otel.processes import InRun
-from budget_otel.run import RUN
+from budget_otel.runs.processes import InRun
+from budget_otel.runs.run import RUN
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
 _instrumentor = ThreadingInstrumentor()

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from opentelemetry.context import Context, attach, detach, get_current
 
-from budget_otel.opening import Opening
-from budget_otel.policy import Policy
-from budget_otel.run import RUN, Run
-from budget_otel.wrapping import check_wrappable, wrap
+from budget_otel.runs.opening import Opening
+from budget_otel.runs.run import RUN, Run
+from budget_otel.runs.wrappers import check_wrappable, wrap
+from budget_otel.values.limits import Policy
 
 F = TypeVar("F", bound=Callable[..., Any])
 

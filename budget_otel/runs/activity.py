@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 
 from opentelemetry.context import Context, attach, detach, get_current
 
-from budget_otel.context import blocking
-from budget_otel.waiting import in_thread
+from budget_otel.runs.context import blocking
+from budget_otel.stores.waiting import in_thread
 
 T = TypeVar("T")
 Args: TypeAlias = tuple[Any, ...]

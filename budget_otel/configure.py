@@ -13,16 +13,17 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, Tracer, TracerP
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from prometheus_client import REGISTRY, CollectorRegistry
 
-from budget_otel import budget, settings, threads
-from budget_otel.context import bound
+from budget_otel import budget
 from budget_otel.models import watch
 from budget_otel.models.prices import checked as checked_prices
 from budget_otel.processor import BudgetSpanProcessor
+from budget_otel.runs import settings, threads
+from budget_otel.runs.context import bound
 from budget_otel.stores import Store
 from budget_otel.telemetry import guarded, metrics, otlp, sampling, spans
 from budget_otel.telemetry.sampling import unsampled
 from budget_otel.telemetry.server import MetricsServer
-from budget_otel.usage import Dollars
+from budget_otel.values.usage import Dollars
 
 if TYPE_CHECKING:
     from redis import Redis

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from budget_otel.usage import Number
+from budget_otel.values.usage import Number
 
 
 @dataclass(frozen=True, slots=True)

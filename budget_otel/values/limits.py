@@ -9,9 +9,9 @@ from functools import lru_cache, partial
 from types import MappingProxyType
 from typing import Any
 
-from budget_otel import names
-from budget_otel.usage import COUNTERS, TOOL, Amounts, Dollars, count, dollars, money
-from budget_otel.window import Window, stored
+from budget_otel.values import names
+from budget_otel.values.usage import COUNTERS, TOOL, Amounts, Dollars, count, dollars, money
+from budget_otel.values.windows import Window, stored
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,10 +7,10 @@ from opentelemetry.context import Context, attach, detach, get_current
 from opentelemetry.trace import get_current_span, set_span_in_context
 
 from budget_otel.budget import Budget
-from budget_otel.context import blocking, with_run
-from budget_otel.opening import Opening
-from budget_otel.policy import Policy
-from budget_otel.waiting import in_thread
+from budget_otel.runs.context import blocking, with_run
+from budget_otel.runs.opening import Opening
+from budget_otel.stores.waiting import in_thread
+from budget_otel.values.limits import Policy
 
 
 def checked(budgets: tuple[Budget, ...]) -> tuple[Budget, ...]:

@@ -7,10 +7,10 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-from budget_otel import settings
-from budget_otel.policy import Policy
-from budget_otel.run import Run, alive
+from budget_otel.runs import settings
+from budget_otel.runs.run import Run, alive
 from budget_otel.stores import UNRESOLVED, Store, StoreError
+from budget_otel.values.limits import Policy
 
 _MAX_CACHED = 10_000
 #: Seconds for which a run that was found, and one that was not, is not looked up again.

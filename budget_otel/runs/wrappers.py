@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import wrapt
 from opentelemetry.context import Context, get_current
 
-from budget_otel.activity import Activity, Args, Kwargs
+from budget_otel.runs.activity import Activity, Args, Kwargs
 
 S = TypeVar("S")
 

@@ -6,17 +6,19 @@ from weakref import WeakValueDictionary
 from opentelemetry.context import Context, set_value
 from opentelemetry.trace import set_span_in_context
 
-from budget_otel import gate, names, refusing, settings, threads
-from budget_otel.activity import Activity
-from budget_otel.context import run_in, with_run
-from budget_otel.policy import UNSCOPED, Policy
-from budget_otel.refusal import error_for
-from budget_otel.report import Reading
-from budget_otel.run import CUT_SHORT, RUN, Run
+from budget_otel import gate
+from budget_otel.runs import settings, threads
+from budget_otel.runs.activity import Activity
+from budget_otel.runs.context import run_in, with_run
+from budget_otel.runs.report import Reading
+from budget_otel.runs.run import CUT_SHORT, RUN, Run
 from budget_otel.stores import UNRESOLVED, Store
 from budget_otel.stores.account import Account
+from budget_otel.stores.waiting import in_thread
 from budget_otel.telemetry import metrics, spans
-from budget_otel.waiting import in_thread
+from budget_otel.values import names
+from budget_otel.values.limits import UNSCOPED, Policy
+from budget_otel.values.refusals import error_for
 
 
 class LastFinished:
@@ -70,7 +72,7 @@ class Opening(Activity):
         if parent is not None and parent._own.key == UNRESOLVED:
             # A run opened here would never learn its caller's limits, nor pass them on.
             denials = gate.admit(parent, parent._accounts, {})
-            raise error_for(refusing.refuse(parent, denials, ("run", self.policy._label), None))
+            raise error_for(gate.refuse(parent, denials, ("run", self.policy._label), None))
         store = parent._store if parent else settings.store()
         if self.window_key is not None:
             check_chosen(store, self.policy)

@@ -5,12 +5,12 @@ from typing import Any
 
 from opentelemetry.context import Context
 
-from budget_otel import names
 from budget_otel.models import estimate
 from budget_otel.models.call import ModelCall
 from budget_otel.models.policy import Ask
 from budget_otel.models.spend import Spend, number
-from budget_otel.policy import Policy
+from budget_otel.values import names
+from budget_otel.values.limits import Policy
 
 #: Gives the usage in a framework's response or stream event, or `None`, and any output that it holds.
 Read = Callable[[Any], tuple[Spend | None, Any]]

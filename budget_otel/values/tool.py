@@ -4,10 +4,10 @@ import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from budget_otel import names
-from budget_otel.policy import Policy
-from budget_otel.repeats import Fingerprinter
-from budget_otel.usage import TOOL, plain
+from budget_otel.values import names
+from budget_otel.values.limits import Policy
+from budget_otel.values.repeats import Fingerprinter
+from budget_otel.values.usage import TOOL, plain
 
 MAX_UNWRAPPED = 2_000
 

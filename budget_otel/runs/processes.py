@@ -6,11 +6,11 @@ from typing import Any
 from opentelemetry import propagate
 from opentelemetry.context import Context, attach, detach, get_current
 
-from budget_otel.context import bound, with_run
-from budget_otel.joining import joined
-from budget_otel.policy import UNSCOPED
-from budget_otel.run import Run
+from budget_otel.runs.context import bound, with_run
+from budget_otel.runs.joining import joined
+from budget_otel.runs.run import Run
 from budget_otel.stores.memory import MemoryStore
+from budget_otel.values.limits import UNSCOPED
 
 
 class InRun:

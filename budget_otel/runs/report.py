@@ -3,7 +3,7 @@
 from typing import Any
 
 from budget_otel.stores.account import Account
-from budget_otel.usage import COUNTERS, TOKEN_COUNTERS, TOOL, limit_of, plain, shown
+from budget_otel.values.usage import COUNTERS, TOKEN_COUNTERS, TOOL, limit_of, plain, shown
 
 _TOOLS_ON_SPAN = 20  # A span has room for 128 attributes.
 _ORDER = (*COUNTERS, "repeats", "seconds")

@@ -11,13 +11,13 @@ from weakref import WeakValueDictionary
 from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span
 
-from budget_otel.policy import Policy
-from budget_otel.refusal import Refusal
-from budget_otel.report import Reading
+from budget_otel.runs.report import Reading
 from budget_otel.stores import Store
 from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics, spans
-from budget_otel.usage import Remaining, Usage
+from budget_otel.values.limits import Policy
+from budget_otel.values.refusals import Refusal
+from budget_otel.values.usage import Remaining, Usage
 
 # A key of the OpenTelemetry context, since thread instrumentation carries no other context variable.
 RUN = create_key("budget_otel.run")

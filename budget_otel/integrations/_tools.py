@@ -6,16 +6,17 @@ from typing import Any
 from opentelemetry.context import get_current, set_value
 from opentelemetry.trace import Span
 
-from budget_otel import gate, names
-from budget_otel.activity import Args, Kwargs
+from budget_otel import gate
 from budget_otel.call import HOST, ToolCall
-from budget_otel.context import bound, run_in
-from budget_otel.policy import Policy
-from budget_otel.refusal import BudgetExceeded
-from budget_otel.run import Run
+from budget_otel.runs.activity import Args, Kwargs
+from budget_otel.runs.context import bound, run_in
+from budget_otel.runs.run import Run
 from budget_otel.stores.account import Account, refuses
 from budget_otel.telemetry import spans
-from budget_otel.tool import Tool, tool_named
+from budget_otel.values import names
+from budget_otel.values.limits import Policy
+from budget_otel.values.refusals import BudgetExceeded
+from budget_otel.values.tool import Tool, tool_named
 
 
 class HostedCall(ToolCall):

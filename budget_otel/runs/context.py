@@ -7,11 +7,11 @@ from typing import Any
 from opentelemetry import baggage, context
 from opentelemetry.context import Context
 
-from budget_otel import settings
-from budget_otel.joining import Joined, joined
-from budget_otel.run import RUN, Run
+from budget_otel.runs import settings
+from budget_otel.runs.joining import Joined, joined
+from budget_otel.runs.run import RUN, Run
 from budget_otel.stores.account import Account
-from budget_otel.waiting import in_thread
+from budget_otel.stores.waiting import in_thread
 
 MEMBER = "budget.run"
 _MODEL_ACCOUNTS = context.create_key("budget_otel.model_accounts")

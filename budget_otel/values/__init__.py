@@ -1,0 +1,1 @@
+"""Limits, usage, refusals, windows and names: plain values, with no I/O and no telemetry."""
