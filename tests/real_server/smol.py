@@ -72,7 +72,7 @@ def add_weights(writer, config):
         if weights.ndim == 1:
             writer.add_tensor(target, weights)
         else:
-            # Half the size of 16-bit floats, and a small CPU writes a token at the speed it reads the weights.
+            # Eight bits keep the tests short: a CPU writes a token as fast as it reads the weights.
             kind = gguf.GGMLQuantizationType.Q8_0
             writer.add_tensor(target, gguf.quantize(weights, kind), raw_dtype=kind)
 

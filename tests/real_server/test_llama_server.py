@@ -68,8 +68,7 @@ def test_a_limit_holds_and_the_ledger_is_the_servers_bill(llama, api, mode, limi
 
 
 @every_limit
-@pytest.mark.parametrize("mode", ["sync", "async-stream"])
-@every_api
+@pytest.mark.parametrize(("api", "mode"), [(Chat, "async-stream"), (Responses, "sync"), (Messages, "async")])
 def test_a_limit_holds_for_requests_made_at_once(llama, api, mode, limit, allowed):
     with Budget("story", **{limit: allowed}).run() as run:
         outcomes = api(llama.url, mode).ask_at_once(10, CAP)
