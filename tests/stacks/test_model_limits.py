@@ -41,9 +41,12 @@ def searches(times=20):
 
 
 def causes(error):
-    while error is not None:
-        yield error
+    """An error and what led to it. The chain can loop when a stack raises one error again."""
+    chain = []
+    while error is not None and error not in chain:
+        chain.append(error)
         error = error.__cause__ or error.__context__
+    return chain
 
 
 def test_outside_a_run_the_agent_goes_on_until_the_model_answers(agent, model):
@@ -71,5 +74,5 @@ def test_a_refused_request_is_not_sent_and_the_caller_can_tell_why(agent, model,
     with pytest.raises(Exception) as raised, Budget("question", model_calls=0).run():
         agent(model.url, search)
     assert not model.requests, "a request was sent"
-    chain = list(causes(raised.value))
+    chain = causes(raised.value)
     assert any(isinstance(error, BudgetExceeded) for error in chain), f"no refusal among {chain!r}"
