@@ -1,5 +1,6 @@
 """One wrapped call: its admission, its span and its metrics."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from time import monotonic
 from typing import Any
@@ -20,7 +21,22 @@ from budget_otel.values.tool import Tool
 
 #: The context key of the tool call that a framework is making.
 HOST = create_key("budget_otel.host")
+#: Set inside a tool with a fixed price, which pays for the requests in it that cannot be metered.
+PRICED = create_key("budget_otel.priced")
 _INTERNAL = SpanKind.INTERNAL
+
+
+def run_for(tool: Tool, context: Context) -> tuple[Run, Context, bool]:
+    """The run of a wrapped call, a context that has it, and whether it was made for this call alone."""
+    if run := run_in(context):
+        return run, set_value(RUN, run, context), False
+    if any(not policy.shadow for policy in tool.policies) or settings.active.require_run:
+        raise RuntimeError(
+            f"{tool.name}() was called outside any run, so its limits could not hold. Open one around "
+            'the work, as in `with Budget("request").run():`, or put `@Budget("call").run()` above '
+            "@traced_budget to make each call a run of its own."
+        )
+    return *unscoped(context), True
 
 
 class Call(Activity):
@@ -52,21 +68,6 @@ class Call(Activity):
         if host is not None:
             host.raised = error
         return error
-
-    def _find_run(self, tool: Tool) -> Run:
-        """The run of a call whose context has no `Run` in it: one that is joined, or one of its own."""
-        if run := run_in(self.context):
-            self.context = set_value(RUN, run, self.context)
-            return run
-        if any(not policy.shadow for policy in tool.policies) or settings.active.require_run:
-            raise RuntimeError(
-                f"{tool.name}() was called outside any run, so its limits could not hold. Open one around "
-                'the work, as in `with Budget("request").run():`, or put `@Budget("call").run()` above '
-                "@traced_budget to make each call a run of its own."
-            )
-        run, self.context = unscoped(self.context)
-        self.own_run = True
-        return run
 
     def _refuse(self, denials: Sequence[Denial]) -> BudgetExceeded:
         # The event waits for the end: a span gets one, and the deadline may yet replace a shadow refusal.
@@ -113,17 +114,19 @@ class ToolCall(Call):
 
     @property
     def mixins(self) -> tuple[type[Exception] | None, ...]:
-        return (settings.tool_mixin,)
+        # Anthropic's tool runner sends a ToolError's text to the model as it is, and logs no traceback.
+        return (getattr(sys.modules.get("anthropic.lib.tools"), "ToolError", None),)
 
     def start(self) -> None:
         tool = self.tool
         context: Mapping[str, Any] = self.context
         if HOST in context and (host := context[HOST]) and host.take(tool, self.args, self.kwargs):
             self.run, self.accounts = host.run, [each for each in host.accounts if each not in host.timed]
-            if tool.bounds_models:
-                self._cover_models(host.accounts)
+            self._cover_requests(host.accounts)
             return
-        run: Run = context[RUN] if RUN in context else self._find_run(tool)
+        if RUN not in context:
+            _, self.context, self.own_run = run_for(tool, self.context)
+        run: Run = self.context[RUN]  # type: ignore[assignment]
         self.run = run
         self.accounts = accounts = self._accounts_in(run) if tool.policies else run._accounts
         counts_repeats = run._counts_repeats or tool.counts_repeats
@@ -137,16 +140,21 @@ class ToolCall(Call):
             except Exception as error:
                 telemetry.failed(error)
         self._count(admitted)
-        if tool.bounds_models:
-            self._cover_models(accounts)
+        if tool.bounds_models or tool.cost:
+            self._cover_requests(accounts)
         if denials:
             refused = self._refuse(denials)
             if not admitted:
                 raise refused
 
-    def _cover_models(self, accounts: Sequence[Account]) -> None:
-        own = [each for each in accounts if each.policy in self.tool.policies and each.policy._bounds_models]
-        self.context = with_model_accounts(own, self.context)
+    def _cover_requests(self, accounts: Sequence[Account]) -> None:
+        """Make the model requests inside this tool answer to its own budgets and its price."""
+        tool = self.tool
+        if tool.bounds_models:
+            own = [each for each in accounts if each.policy in tool.policies and each.policy._bounds_models]
+            self.context = with_model_accounts(own, self.context)
+        if tool.cost:
+            self.context = set_value(PRICED, True, self.context)
 
     def _accounts_in(self, run: Run) -> Sequence[Account]:
         return run._accounts_with(self.tool.policies)

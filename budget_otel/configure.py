@@ -1,5 +1,6 @@
 """`setup`: wires the processor, the exporter, the metrics and the process's settings."""
 
+import logging
 import os
 import threading
 from collections.abc import Mapping
@@ -9,15 +10,16 @@ from typing import TYPE_CHECKING, Literal
 from weakref import WeakKeyDictionary
 
 from opentelemetry import trace
-from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, Tracer, TracerProvider
+from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, SpanProcessor, Tracer, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from prometheus_client import REGISTRY, CollectorRegistry
 
 from budget_otel import budget
 from budget_otel.models import watch
 from budget_otel.models.prices import checked as checked_prices
-from budget_otel.processor import BudgetSpanProcessor
-from budget_otel.runs import settings, threads
+from budget_otel.processor import Watching
+from budget_otel.providers import interception
+from budget_otel.runs import patches, settings, threads
 from budget_otel.runs.context import bound
 from budget_otel.stores import Store
 from budget_otel.telemetry import guarded, metrics, otlp, sampling, spans
@@ -30,11 +32,10 @@ if TYPE_CHECKING:
     from redis.asyncio import Redis as AsyncRedis
 
 
-class _Installed(BudgetSpanProcessor):
+class _Installed(Watching):
     """A provider cannot drop a processor, so each gets one, and exporters come and go behind it."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.exports: tuple[SpanProcessor, ...] = ()
 
     def on_end(self, span: ReadableSpan) -> None:
@@ -76,7 +77,7 @@ class Handle:
         return self._server.url if self._server else None
 
     def shutdown(self) -> None:
-        """Export the spans that are waiting, stop the server, and return to the default settings."""
+        """Export the waiting spans, stop the server, remove our patches, and restore the defaults."""
         global current
         with _lock:
             if current is self:
@@ -84,6 +85,7 @@ class Handle:
                     self._server.stop()
                 current = self._server = None
                 self._undo.close()
+                patches.remove_all()
                 settings.active = settings.Settings()
                 metrics.active = metrics.of(REGISTRY)
                 spans.provider = None
@@ -93,6 +95,9 @@ class Handle:
         processor.exports += (export,)
         self._undo.callback(processor.remove, export)
 
+
+_log = logging.getLogger("budget_otel")
+interception.register()
 
 current: Handle | None = None
 _lock = threading.Lock()
@@ -113,14 +118,21 @@ def setup(
     prices: Mapping[str, Mapping[str, Dollars]] | None = None,
     require_run: bool | None = None,
     charge_tool_spans: bool | None = None,
+    intercept: bool | None = None,
 ) -> Handle:
     """Install the span processor, and serve `/metrics` if a port is given (0 picks a free one).
 
     This joins the application's tracer provider if there is one, and else makes one, which exports
-    OTLP if the standard variables ask for it. A later call changes only what it is given.
+    OTLP if the standard variables ask for it. It also hooks the HTTP libraries, so that every model
+    request in a run is governed, unless `intercept=False`. A later call changes only what it is given.
     """
     global current
-    flags = {"join_baggage": join_baggage, "require_run": require_run, "charge_tool_spans": charge_tool_spans}
+    flags = {
+        "join_baggage": join_baggage,
+        "require_run": require_run,
+        "charge_tool_spans": charge_tool_spans,
+        "intercept": intercept,
+    }
     _check(bool, **flags)
     _check(trace.TracerProvider, tracer_provider=tracer_provider)
     _check(SpanExporter, exporter=exporter)
@@ -147,6 +159,7 @@ def setup(
         metrics.active = metrics.of(handle._registry)
         budget.declare_all()
         vars(settings.active).update({name: flag for name, flag in flags.items() if flag is not None})
+        patches.intercept()
         if join_baggage:
             threads.follow()
         settings.active.prices.update(rates)
@@ -165,10 +178,23 @@ def _check(kind: type, **arguments: object) -> None:
             raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
 
 
+def _default_span_limits() -> SpanLimits:
+    """Each that is not given is read from the environment."""
+    counts = ("attributes", "events", "links", "span_attributes", "event_attributes", "link_attributes")
+    lengths = ("attribute_length", "span_attribute_length")
+    return SpanLimits(
+        **{f"max_{name}": 128 for name in counts}, **{f"max_{name}": SpanLimits.UNSET for name in lengths}
+    )
+
+
 def _global_provider() -> trace.TracerProvider:
     global _made
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
-        _made = TracerProvider()
+        try:
+            _made = TracerProvider()
+        except ValueError as error:
+            _log.warning("An OTEL_* variable is not valid, so the default limits on spans apply: %s", error)
+            _made = TracerProvider(span_limits=_default_span_limits())
         trace.set_tracer_provider(_made)
     return trace.get_tracer_provider()
 
@@ -186,9 +212,7 @@ def _install(handle: Handle, provider: TracerProvider, exporter: SpanExporter | 
         provider.add_span_processor(_installed[provider])
     if provider not in handle._providers:
         handle._providers.append(provider)
-        handle._undo.callback(
-            sampling.record_within(provider.sampler, bound, partial(_export_late, provider))
-        )
+        handle._undo.callback(sampling.record_within(provider, bound, partial(_export_late, provider)))
     # An application that made its own provider has its own exporters, and would get each span twice.
     if exporter is None and provider is _made and not _installed[provider].exports:
         exporter = otlp.from_environment()
@@ -196,4 +220,9 @@ def _install(handle: Handle, provider: TracerProvider, exporter: SpanExporter | 
         handle._exporters.append(exporter)
         # Refused runs arrive whole, and an exemplar must not point at a span that a full queue dropped.
         size = None if "OTEL_BSP_MAX_QUEUE_SIZE" in os.environ else sampling.MAX_SPANS
-        handle._export(provider, BatchSpanProcessor(exporter, max_queue_size=size))
+        try:
+            batches = BatchSpanProcessor(exporter, max_queue_size=size)
+        except ValueError as error:
+            _log.warning("An OTEL_BSP_* variable is not valid, so the defaults apply: %s", error)
+            batches = BatchSpanProcessor(exporter, sampling.MAX_SPANS, 5_000, 512, 30_000)
+        handle._export(provider, batches)

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from budget_otel.budget import Budget
 from budget_otel.call import ToolCall
-from budget_otel.models.reported import WrappedModelCall
+from budget_otel.providers.functions import FunctionCall
 from budget_otel.runs.scope import RunScope
 from budget_otel.runs.wrappers import check_wrappable, wrap
 from budget_otel.values import names
@@ -31,8 +31,8 @@ def traced_budget(
     """Charge each call of a function to the enclosing runs and to `budgets`, or raise `BudgetExceeded`.
 
     `name` is what limits, spans and metrics call it; the default is the function's name. `usd` is a
-    fixed price for each call. With `kind="model"` the call counts as a model call, and the usage of an
-    Anthropic or OpenAI response that it returns is charged. Put this decorator directly on the
+    fixed price for each call. With `kind="model"` the call counts as a model call, and the usage of a
+    provider's response that it returns is charged. Put this decorator directly on the
     function, below a framework's own.
     """
     if any(isinstance(budget, RunScope) for budget in budgets):
@@ -63,7 +63,7 @@ def traced_budget(
         check_wrappable(function)
         _check_not_wrapped(function)
         tool = Tool(names.tidy(name or _name_of(function)), budgets, price, function)
-        wrapper = wrap(function, ToolCall if kind == "tool" else WrappedModelCall, tool)
+        wrapper = wrap(function, ToolCall if kind == "tool" else FunctionCall, tool)
         if kind == "tool":
             names.know(tool.name)
         setattr(wrapper, names.MARK, tool)

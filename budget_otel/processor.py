@@ -1,8 +1,10 @@
 """`BudgetSpanProcessor`, the front door for what other libraries trace."""
 
+from typing import Any
+
 from opentelemetry.baggage import get_baggage
 from opentelemetry.context import Context, get_current
-from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
 
 from budget_otel import gate
 from budget_otel.models import watch
@@ -10,22 +12,18 @@ from budget_otel.models.watch import Watch
 from budget_otel.runs import settings
 from budget_otel.runs.context import MEMBER, bound, inbound_id
 from budget_otel.runs.joining import Joined
+from budget_otel.runs.patches import Patches
 from budget_otel.runs.run import RUN, Run
 from budget_otel.stores.account import refuses
-from budget_otel.telemetry import guarded, spans
+from budget_otel.telemetry import guarded, sampling, spans
 from budget_otel.telemetry.spans import SCOPE
 from budget_otel.values.tool import tool_named
 
 
-class BudgetSpanProcessor(SpanProcessor):
-    """Ties each span that starts in a run to that run, stamps it, and charges what it reports.
+class Watching(SpanProcessor):
+    """What a processor that the user adds has in common with the one that `setup` installs."""
 
-    It never raises, and so never refuses: the next wrapped call does. With `charge_tool_spans` it
-    also charges the tool spans that no wrapper claimed.
-    """
-
-    def __init__(self, *, charge_tool_spans: bool = False) -> None:
-        self._charge_tool_spans = charge_tool_spans
+    _charge_tool_spans = False
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         context = get_current() if parent_context is None else parent_context
@@ -50,6 +48,29 @@ class BudgetSpanProcessor(SpanProcessor):
     def on_end(self, span: ReadableSpan) -> None:
         if watch.watched:
             watch.ended(span)
+
+
+class BudgetSpanProcessor(Watching):
+    """Ties each span that starts in a run to that run, stamps it, and charges what it reports.
+
+    It never raises, and so never refuses: the next wrapped call does. With `charge_tool_spans` it
+    also charges the tool spans that no wrapper claimed.
+    """
+
+    def __init__(self, *, charge_tool_spans: bool = False) -> None:
+        self._charge_tool_spans = charge_tool_spans
+        _adding.apply()
+
+
+def _add(add: Any, provider: TracerProvider, args: Any, kwargs: Any) -> Any:
+    """A processor is not told its provider, and hears nothing of the spans that the sampler drops."""
+    if isinstance(args[0] if args else kwargs.get("span_processor"), BudgetSpanProcessor):
+        sampling.record_within(provider, bound, None)
+    return add(*args, **kwargs)
+
+
+_adding = Patches()
+_adding.add(TracerProvider, "add_span_processor", _add)
 
 
 def _charge_tool_span(watch: Watch) -> None:

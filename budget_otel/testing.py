@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from prometheus_client import CollectorRegistry
 
 from budget_otel import configure
-from budget_otel.runs import settings
+from budget_otel.runs import patches, settings
 from budget_otel.telemetry import metrics, spans
 
 __all__ = ["Captured", "capture"]
@@ -68,6 +68,8 @@ def capture(**options: Any) -> Iterator[Captured]:
         stack.enter_context(patch.object(settings, "active", settings.Settings()))
         stack.enter_context(patch.object(metrics, "active", metrics.active))
         stack.enter_context(patch.object(spans, "provider", spans.provider))
+        for group in patches.applied():
+            stack.callback(group.apply)
         stack.callback(_shut_down)
         handle = configure.setup(registry=captured.registry, **options)
         if isinstance(spans.provider, TracerProvider):

@@ -7,6 +7,9 @@ from opentelemetry.context import Context, attach, detach, get_current
 from opentelemetry.trace import get_current_span, set_span_in_context
 
 from budget_otel.budget import Budget
+from budget_otel.integrations._models import governed
+from budget_otel.models.request import Adapter
+from budget_otel.runs.activity import Activity
 from budget_otel.runs.context import blocking, with_run
 from budget_otel.runs.opening import Opening
 from budget_otel.stores.waiting import in_thread
@@ -24,16 +27,24 @@ def checked(budgets: tuple[Budget, ...]) -> tuple[Budget, ...]:
     return budgets
 
 
-class Invocation:
+class Invocation(Activity):
     """Nested runs that are not tied to a `with` block, since a framework's hooks are not either."""
 
-    def __init__(self, policies: Sequence[Policy]) -> None:
-        self._policies = policies
-        self._outer = get_current()
+    def __init__(self, policies: Sequence[Policy], adapter: Adapter | None = None) -> None:
+        """With `adapter`, every model request that is made inside is governed."""
+        self._policies, self._adapter = policies, adapter
+        self.context = self._outer = get_current()
         self._open: list[Opening] = []
         self._inner: Opening | None = None
-        #: What to close with, if the framework never says that the invocation has ended.
-        self.error: type[BaseException] | None = None
+
+    def start(self) -> None:
+        self.context = self.open().applied(self.context)
+
+    async def start_async(self) -> None:
+        self.context = (await self.open_async()).applied(self.context)
+
+    def finish(self, error: BaseException | None, result: object = None) -> None:
+        self.close(error)
 
     def open(self) -> "Invocation":
         for policy in self._policies:
@@ -51,6 +62,8 @@ class Invocation:
 
     def applied(self, context: Context) -> Context:
         """A hook's context, inside these runs. A span that the framework has opened since stays current."""
+        if self._adapter is not None:
+            context = governed(self._adapter, context)
         if self._inner is None or (run := self._inner.run) is None:
             return context
         if run._span is not None and get_current_span(context) is get_current_span(self._outer):
@@ -78,8 +91,6 @@ class Invocation:
 
     def close(self, error: BaseException | None = None) -> None:
         """Close once, without waiting for the store. Later work still answers to the runs."""
-        if error is None and self.error is not None:
-            error = self.error.__new__(self.error)  # The error itself would keep its whole stack alive.
         while self._open:
             opening = self._open.pop()
             if opening.run is not None:

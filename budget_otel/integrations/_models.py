@@ -1,88 +1,99 @@
-"""A model request that a framework makes."""
+"""A framework's call of its model. The door governs most, and this those whose traffic no dialect reads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from opentelemetry.context import Context
+from opentelemetry.context import Context, get_current, set_value
 
+from budget_otel import gate
 from budget_otel.models import estimate
-from budget_otel.models.call import ModelCall
-from budget_otel.models.policy import Ask
-from budget_otel.models.spend import Spend, number
+from budget_otel.models.ask import Ask, Grant
+from budget_otel.models.attempt import Attempt, outside_any_run
+from budget_otel.models.outer import OuterCall, under
+from budget_otel.models.request import ADAPTER, Adapter
+from budget_otel.models.spend import Model, Spend
+from budget_otel.runs import patches
+from budget_otel.runs.context import run_in
 from budget_otel.values import names
 from budget_otel.values.limits import Policy
 
 #: Gives the usage in a framework's response or stream event, or `None`, and any output that it holds.
 Read = Callable[[Any], tuple[Spend | None, Any]]
+#: What `Read` gives as the usage of an answer from the framework's own cache.
+CACHED = Spend()
 
-#: What providers call the output cap.
-CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict")
-
-
-class HostedRequest(ModelCall):
-    def __init__(
-        self,
-        context: Context,
-        layer: str,
-        ask: Ask,
-        read: Read,
-        *,
-        mixin: type[Exception] | None = None,
-        policies: Sequence[Policy] = (),
-        read_error: Callable[[BaseException], Spend | None] | None = None,
-    ) -> None:
-        super().__init__(context, layer, ask, policies=policies)
-        self.read, self.read_error, self.mixin = read, read_error, mixin
-        self._spend: Spend | None = None
-        self._received = 0
-
-    @property
-    def mixins(self) -> tuple[type[Exception] | None, ...]:
-        return (self.mixin,)
-
-    def _join(self) -> None:
-        super()._join()
-        for account in self.accounts:
-            if account.policy in self.policies:  # A budget on an agent's model covers all of its tools.
-                account.all_tools = True
-
-    def yielded(self, item: Any) -> None:
-        spend, output = self.read(item)
-        if spend is not None and (spend.input or spend.output):
-            self._spend = spend
-        elif output:
-            self._received += estimate.input_of(output).tokens
-
-    def finish(self, error: BaseException | None, result: Any = None) -> None:
-        if self.admitted and self.request.in_flight:
-            if result is not None:
-                self.yielded(result)
-            elif error is not None and self.read_error is not None:
-                self._spend = self._spend or self.read_error(error)
-            if self._spend is not None:
-                self.report(self._spend)
-            elif self._received:
-                self.report(
-                    Spend(self.ask.input.tokens, min(self._received, self.longest_output())), metered=False
-                )
-        super().finish(error)
+#: For each kind of model that has been called, whether a transport has seen all of its requests.
+_on_the_wire: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
 
-def highest_cap(cap: int | None, *extras: Any) -> int | None:
-    """A framework merges `extra_body` and its like over a request last, so a cap there may be what counts."""
-    caps = [cap, *(number(extra, name) for extra in extras for name in CAPS if name in (extra or ()))]
-    return max(filter(None, caps)) if all(caps) else None
+def governed(adapter: Adapter, context: Context) -> Context:
+    """A context whose model requests go through the door, with interception or without."""
+    patches.intercept(for_adapter=True)
+    return set_value(ADAPTER, adapter, context)
 
 
-def clamped(extra: Any, cap: int | None) -> Any:
-    """The same extra fields, with none of their caps above this one."""
-    if cap is None or not extra:
-        return extra
-    return {**extra, **{name: min(number(extra, name) or cap, cap) for name in CAPS if name in extra}}
-
-
-def offered(tools: Sequence[str]) -> bool:
-    """Note the tools that a request offers, so that `per_tool` limits on them are not reported as typos."""
+def know_tools(tools: Iterable[str]) -> None:
+    """Note an agent's tools, so that `per_tool` limits on them are not reported as typos."""
     for tool in tools:
         names.know(tool)
-    return bool(tools)
+
+
+class ModelCall(OuterCall):
+    def __init__(
+        self,
+        adapter: Adapter,
+        kind: type | None,
+        describe: Callable[[], Ask],
+        read: Read,
+        policies: Sequence[Policy] = (),
+    ) -> None:
+        """`kind` is the model's class, or `None` if a dialect is known to read its traffic."""
+        self.context = governed(adapter._replace(in_model=True), get_current())
+        self._kind, self._describe, self._read, self._policies = kind, describe, read, policies
+
+    @property
+    def grant(self) -> Grant:
+        """How the adapter must change the request."""
+        return Grant() if self.attempt is None else self.attempt.grant
+
+    def prepare(self) -> Attempt | None:
+        if (run := run_in(self.context)) is None:
+            outside_any_run()
+            return None
+        self.context = under(run, self._policies, self.context)
+        for account in run._accounts_with(self._policies) if self._policies else ():
+            account.all_tools |= (
+                account.policy in self._policies
+            )  # A budget on a model covers all of its tools.
+        if self._kind is None:
+            return None
+        ask = self._describe()
+        if _on_the_wire.get(self._kind):
+            ask = Ask(Model(ask.model.name), ask.content, unseen=True)
+        return Attempt(run, self.context, ask)
+
+    def claimed(self) -> None:
+        assert self._kind is not None
+        _on_the_wire.setdefault(self._kind, True)
+
+    def yielded(self, item: Any) -> None:
+        if self.attempt is not None and self.attempt.charge.is_open:
+            spend, output = self._read(item)
+            if spend is CACHED or (spend is not None and (spend.input or spend.output)):
+                self.spend = spend
+            if output:
+                self.received += estimate.input_of(output).tokens
+
+    def read(self, result: object) -> None:
+        self.yielded(result)
+
+    def settle(self, attempt: Attempt, error: BaseException | None, result: object) -> None:
+        if result is not None:
+            self.read(result)
+        if self.spend is CACHED:
+            gate.settle(attempt.run, attempt.accounts, {"model_calls": -1})
+            attempt.report(None)
+        elif error is None and self._kind is not None:
+            _on_the_wire[self._kind] = False
+        super().settle(attempt, error, None)

@@ -1,8 +1,8 @@
 """Budgets for OpenAI Agents: `Runner.run(budgeted(agent), ...)`.
 
-The SDK's hooks cannot change a request, and reach neither a `RunConfig`'s model nor an agent that is
-used as a tool. So importing this wraps `Runner`'s entry points, `Agent.get_all_tools` and each `Model`.
-They act only for a budgeted agent, or inside a run.
+The SDK's hooks reach neither a `RunConfig`'s model nor an agent that is used as a tool. So this wraps
+`Runner`'s entry points, `Agent.get_all_tools` and any `Model` of the user's own. They act only for a
+budgeted agent, or inside a run.
 """
 
 import copy
@@ -10,19 +10,20 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from types import SimpleNamespace
 from typing import Any, TypeVar
+from weakref import WeakSet
 
-import wrapt
 from opentelemetry.context import attach, create_key, detach, get_current, set_value
 
 from budget_otel.budget import Budget
 from budget_otel.integrations._invocation import Invocation, checked
-from budget_otel.integrations._models import HostedRequest, clamped, highest_cap, offered
+from budget_otel.integrations._models import ModelCall, know_tools
 from budget_otel.integrations._tools import HostedCall
-from budget_otel.models.policy import Ask, Grant
+from budget_otel.models.ask import Ask, Grant
+from budget_otel.models.request import Adapter
 from budget_otel.models.spend import Model, Spend, number
 from budget_otel.runs.context import bound
+from budget_otel.runs.patches import Patches
 from budget_otel.values.extras import needs_extra
 from budget_otel.values.refusals import BudgetExceeded
 
@@ -35,6 +36,7 @@ AgentT = TypeVar("AgentT", bound=agents.Agent[Any])
 
 _BUDGETS = "__budget_otel_budgets__"
 _GOVERNED = create_key("budget_otel.openai_agents")
+_ON_THE_WIRE = ("agents.models.", "agents.extensions.models.litellm")
 _REQUEST = ("system_instructions", "input", "model_settings", "tools", "output_schema", "handoffs", "tracing")
 
 
@@ -49,6 +51,8 @@ def budgeted(agent: AgentT, *budgets: Budget) -> AgentT:
     # On a class of its own, so that `clone` keeps the budgets.
     mark = {_BUDGETS: (*getattr(agent, _BUDGETS, ()), *checked(budgets))}
     marked.__class__ = type(type(agent).__name__, (type(agent),), mark)
+    _marked.add(marked.__class__)
+    _hooks.apply()
     return marked
 
 
@@ -70,21 +74,21 @@ def _budgets_of(starting_agent: Any, *_args: Any, **_kwargs: Any) -> Any:
 async def _run(run: Any, _runner: Any, args: Any, kwargs: Any) -> Any:
     if (budgets := _budgets_of(*args, **kwargs)) is None:
         return await run(*args, **kwargs)
-    with _governed((await Invocation(budgets).open_async()).spanned()):
+    with _governed((await Invocation(budgets, Adapter()).open_async()).spanned()):
         return await run(*args, **kwargs)
 
 
 def _run_sync(run: Any, _runner: Any, args: Any, kwargs: Any) -> Any:
     if (budgets := _budgets_of(*args, **kwargs)) is None:
         return run(*args, **kwargs)
-    with _governed(Invocation(budgets).open().spanned()):
+    with _governed(Invocation(budgets, Adapter()).open().spanned()):
         return run(*args, **kwargs)
 
 
 def _run_streamed(run: Any, _runner: Any, args: Any, kwargs: Any) -> Any:
     if (budgets := _budgets_of(*args, **kwargs)) is None:
         return run(*args, **kwargs)
-    invocation = Invocation(budgets).open()
+    invocation = Invocation(budgets, Adapter()).open()
     try:
         with _governed(invocation.entered()):
             result = run(*args, **kwargs)
@@ -106,7 +110,14 @@ async def _get_all_tools(get: Any, agent: Any, args: Any, kwargs: Any) -> Any:
                 "Give that budget to the agent that the Runner starts with."
             )
     tools = await get(*args, **kwargs)
-    return [_charged(tool) for tool in tools] if _GOVERNED in get_current() else tools
+    if _GOVERNED not in get_current():
+        return tools
+    know_tools(tool.name for tool in tools)
+    for kind in _descendants(agents.Model):  # This comes before each turn, so it finds those defined late.
+        if not kind.__module__.startswith(_ON_THE_WIRE):
+            for name in {"get_response", "stream_response"} & vars(kind).keys():
+                _hooks.add(kind, name, _call_model)
+    return [_charged(tool) for tool in tools]
 
 
 def _charged(tool: Any) -> Any:
@@ -138,27 +149,19 @@ def _charged(tool: Any) -> Any:
     return wrapped
 
 
-def _instrument(kind: type) -> None:
-    def send(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
-        if _GOVERNED not in get_current():
-            return method(*args, **kwargs)
-        given = dict(zip(_REQUEST, args, strict=False)) | kwargs
-        request = HostedRequest(
-            get_current(), kind.__qualname__, _ask(model, given), _read, read_error=_read_error
-        )
+def _call_model(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    if _GOVERNED not in get_current():
+        return method(*args, **kwargs)
+    given = dict(zip(_REQUEST, args, strict=False)) | kwargs
+    call = ModelCall(Adapter(), type(model), lambda: _ask(model, given), _read)
 
-        def rewritten() -> Any:
-            settings = _changed(given["model_settings"], request.grant)
-            if "model_settings" in kwargs:
-                return method(*args, **{**kwargs, "model_settings": settings})
-            return method(*args[:2], settings, *args[3:], **kwargs)
+    def rewritten() -> Any:
+        settings = _changed(given["model_settings"], call.grant)
+        if "model_settings" in kwargs:
+            return method(*args, **{**kwargs, "model_settings": settings})
+        return method(*args[:2], settings, *args[3:], **kwargs)
 
-        return (request.call_async if method.__name__ == "get_response" else request.iterate_async)(
-            rewritten, (), {}
-        )
-
-    for name in {"get_response", "stream_response"} & vars(kind).keys():
-        wrapt.wrap_function_wrapper(kind, name, send)
+    return (call.call_async if method.__name__ == "get_response" else call.iterate_async)(rewritten, (), {})
 
 
 def _ask(model: Any, given: dict[str, Any]) -> Ask:
@@ -177,8 +180,8 @@ def _ask(model: Any, given: dict[str, Any]) -> Ask:
     return Ask(
         Model(name, "openai") if isinstance(name, str) else Model(),
         content,
-        cap=highest_cap(settings.max_tokens, settings.extra_body, settings.extra_args),
-        has_tools=offered([tool.name for tool in tools]) or bool(handoffs),
+        cap=settings.max_tokens,
+        has_tools=bool(tools or handoffs),
         may_call_tools=settings.tool_choice in (None, "auto", "required"),
         continues=given.get("previous_response_id") or given.get("conversation_id"),
     )
@@ -187,11 +190,8 @@ def _ask(model: Any, given: dict[str, Any]) -> Ask:
 def _changed(settings: agents.ModelSettings, grant: Grant) -> agents.ModelSettings:
     changes = agents.ModelSettings(
         max_tokens=grant.cap,
-        extra_body=clamped(settings.extra_body, grant.cap),
-        extra_args=clamped(settings.extra_args, grant.cap),
         tool_choice="none" if grant.tools_off else None,
         parallel_tool_calls=False if grant.one_tool_at_a_time else None,
-        include_usage=True if settings.include_usage is None else None,
     )
     return settings.resolve(changes)
 
@@ -207,20 +207,14 @@ def _read(item: Any) -> tuple[Spend | None, Any]:
     return spend, None
 
 
-def _read_error(error: BaseException) -> Spend | None:
-    """The SDK raises for a reply that was cut off, and keeps its usage on the error."""
-    spend, _ = _read(SimpleNamespace(usage=getattr(error, "_terminal_usage", None)))
-    return spend
-
-
 def _descendants(kind: Any) -> set[type]:
     return {each for child in kind.__subclasses__() for each in (child, *_descendants(child))}
 
 
-wrapt.wrap_function_wrapper(agents.Runner, "run", _run)
-wrapt.wrap_function_wrapper(agents.Runner, "run_sync", _run_sync)
-wrapt.wrap_function_wrapper(agents.Runner, "run_streamed", _run_streamed)
-wrapt.wrap_function_wrapper(agents.Agent, "get_all_tools", _get_all_tools)
-for _kind in _descendants(agents.Model):
-    _instrument(_kind)
-agents.Model.__init_subclass__ = classmethod(lambda kind, /, **_: _instrument(kind))  # type: ignore[assignment,method-assign]
+_marked: WeakSet[type] = WeakSet()
+_hooks = Patches(with_runs=True, needed=lambda: any(getattr(kind, _BUDGETS) for kind in _marked))
+_hooks.add(agents.Runner, "run", _run)
+_hooks.add(agents.Runner, "run_sync", _run_sync)
+_hooks.add(agents.Runner, "run_streamed", _run_streamed)
+_hooks.add(agents.Agent, "get_all_tools", _get_all_tools)
+_hooks.apply()

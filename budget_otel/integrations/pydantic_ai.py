@@ -3,13 +3,12 @@
 import dataclasses
 from typing import Any
 
-from opentelemetry.context import get_current
-
 from budget_otel.budget import Budget
 from budget_otel.integrations._invocation import Invocation, checked
-from budget_otel.integrations._models import HostedRequest, clamped, highest_cap, offered
+from budget_otel.integrations._models import ModelCall, know_tools
 from budget_otel.integrations._tools import HostedCall
-from budget_otel.models.policy import Ask, Grant, thinking_within
+from budget_otel.models.ask import Ask, Grant
+from budget_otel.models.request import Adapter
 from budget_otel.models.spend import Model, Spend
 from budget_otel.values.extras import needs_extra
 from budget_otel.values.refusals import BudgetExceeded
@@ -29,6 +28,8 @@ with needs_extra("pydantic-ai"):
 
 __all__ = ["BudgetCapability"]
 
+_ON_THE_WIRE = tuple(f"pydantic_ai.models.{name}" for name in ("anthropic", "bedrock", "google", "openai"))
+
 
 class BudgetCapability(AbstractCapability[Any]):
     """Charges an agent's tools and model requests. Given budgets, it opens their runs for each agent run."""
@@ -42,7 +43,7 @@ class BudgetCapability(AbstractCapability[Any]):
         return None
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
-        with (await Invocation(self.budgets).open_async()).spanned():
+        with (await Invocation(self.budgets, Adapter()).open_async()).spanned():
             return await handler()
 
     async def wrap_tool_execute(
@@ -62,56 +63,59 @@ class BudgetCapability(AbstractCapability[Any]):
     async def wrap_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, handler: Any
     ) -> Any:
-        models = getattr(request_context.model, "models", [request_context.model])
-        model, (first, *fallbacks) = models[0], [Model(m.model_name, m.system, m.base_url) for m in models]
-        settings: dict[str, Any] = {**(model.settings or {}), **(request_context.model_settings or {})}
         parameters = request_context.model_request_parameters
-        choice = settings.get("tool_choice")
-        ask = Ask(
-            first,
-            lambda: _plain([request_context.messages, parameters.function_tools, parameters.output_tools]),
-            cap=highest_cap(settings.get("max_tokens"), settings.get("extra_body")),
-            has_tools=offered([tool.name for tool in parameters.function_tools]),
-            may_call_tools=choice not in ("none", []) and not (isinstance(choice, list) and len(choice) == 1),
-            fallbacks=fallbacks,
+        know_tools(tool.name for tool in parameters.function_tools)
+        adapter = Adapter(answer_tools=[tool.name for tool in parameters.output_tools])
+        unread = [each for each in _models_in(request_context.model) if not _is_on_the_wire(each)]
+        call = ModelCall(
+            adapter, type(unread[0]) if unread else None, lambda: _ask(request_context, unread), _read
         )
-        request = HostedRequest(get_current(), f"pydantic-ai {id(self)}", ask, _read)
-
-        def send() -> Any:
-            changed: Any = {**(request_context.model_settings or {}), **_changes(settings, request.grant)}
-            return handler(dataclasses.replace(request_context, model_settings=changed))
-
-        return await request.send_async(send)
+        return await call.call_async(lambda: handler(_rewritten(request_context, call.grant)), (), {})
 
 
-def _changes(settings: dict[str, Any], grant: Grant) -> dict[str, Any]:
-    changes: dict[str, Any] = {}
-    if grant.cap is not None:
-        changes["max_tokens"] = grant.cap
-        if extra := settings.get("extra_body"):
-            changes["extra_body"] = clamped(extra, grant.cap)
-        if thinking := thinking_within(settings.get("anthropic_thinking"), grant.cap):
-            changes["anthropic_thinking"] = thinking
+def _models_in(model: Any) -> list[Any]:
+    """A model may wrap another, or have fallbacks."""
+    fields = vars(model)
+    inner = [fields["wrapped"]] if "wrapped" in fields else fields.get("models", ())
+    return [each for part in inner for each in _models_in(part)] if inner else [model]
+
+
+def _is_on_the_wire(model: Any) -> bool:
+    return getattr(model.request, "__module__", "").startswith(_ON_THE_WIRE)
+
+
+def _ask(request: ModelRequestContext, models: list[Any]) -> Ask:
+    first, *fallbacks = [Model(each.model_name, each.system, each.base_url) for each in models]
+    settings: dict[str, Any] = {**(models[0].settings or {}), **(request.model_settings or {})}
+    parameters, choice = request.model_request_parameters, settings.get("tool_choice")
+    return Ask(
+        first,
+        lambda: _plain([request.messages, parameters.function_tools, parameters.output_tools]),
+        cap=settings.get("max_tokens"),
+        has_tools=bool(parameters.function_tools),
+        may_call_tools=choice not in ("none", []) and not (isinstance(choice, list) and len(choice) == 1),
+        fallbacks=fallbacks,
+    )
+
+
+def _rewritten(request: ModelRequestContext, grant: Grant) -> ModelRequestContext:
+    changes: dict[str, Any] = {} if grant.cap is None else {"max_tokens": grant.cap}
     if grant.tools_off:
         changes["tool_choice"] = "none"  # Output tools stay on.
     elif grant.one_tool_at_a_time:
         changes["parallel_tool_calls"] = False
-    return changes
+    settings: Any = {**(request.model_settings or {}), **changes}
+    return dataclasses.replace(request, model_settings=settings) if changes else request
 
 
 def _read(response: ModelResponse) -> tuple[Spend, Any]:
     usage = response.usage
-    spend = Spend(usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens)
+    # A stream that was left early has its input, but not yet its output.
+    output = usage.output_tokens if response.finish_reason or usage.output_tokens > 1 else 0
+    spend = Spend(usage.input_tokens, output, usage.cache_read_tokens, usage.cache_write_tokens)
     spend.id, spend.model = response.provider_response_id, response.model_name
     spend.truncated = response.finish_reason == "length"
-    if searches := usage.details.get("web_search_requests"):
-        spend.extras = {"web_searches": searches}
-    # A stream that was left early has its input, but not yet its output.
-    return (
-        (spend, None)
-        if response.finish_reason or usage.output_tokens > 1
-        else (Spend(), _plain(response.parts))
-    )
+    return spend, None if output else _plain(response.parts)
 
 
 _CONTENT = (

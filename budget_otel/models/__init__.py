@@ -1,1 +1,1 @@
-"""Model requests: their usage, their prices, and the policy that every adapter shares."""
+"""One model request: its identity, its size, its hold, its last answer and its price."""

@@ -1,10 +1,13 @@
-"""Reads model calls from the spans of SDKs and instrumentors."""
+"""A model call as span attributes: those that SDKs and instrumentors write, and our own."""
 
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
+from budget_otel.models.ask import Ask
 from budget_otel.models.estimate import output_after
 from budget_otel.models.spend import Model, Spend, number
+from budget_otel.values import names
 
 _EMBEDS = {
     "gen_ai.operation.name": {
@@ -33,6 +36,15 @@ _CACHE_WRITE = (
 _MODEL = ("gen_ai.request.model", "llm.request.model_name", "llm.model_name", "embedding.model_name")
 _PROVIDER = ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
 
+#: The names that the GenAI conventions give the price table's providers, where they differ.
+_PROVIDER_NAMES = {
+    "aws": "aws.bedrock",
+    "azure": "azure.ai.openai",
+    "google": "gcp.gen_ai",
+    "mistral": "mistral_ai",
+    "x-ai": "x_ai",
+}
+
 # A span that reports no usage shows nothing of its request but how long that took.
 _ASSUMED_INPUT = 1_000
 
@@ -57,17 +69,38 @@ def model_in(attributes: Mapping[str, Any]) -> Model:
 def spend_in(attributes: Mapping[str, Any], seconds: float) -> tuple[Spend, bool, bool]:
     """The usage, with guesses for what is missing; then whether the input and the output were reported."""
     inward, outward = _first(attributes, _INPUT), _first(attributes, _OUTPUT)
-    if embeds(attributes):
-        outward = 0
+    read, written = number(_first(attributes, _CACHE_READ)), number(_first(attributes, _CACHE_WRITE))
+    # An output of 0 is believed only beside an input that is.
+    inward = number(inward) or (0 if read or written else None)
+    outward = 0 if embeds(attributes) or (inward is not None and outward == 0) else number(outward) or None
     most = number(attributes.get("gen_ai.request.max_tokens")) or 2**40
     guess = min(most, output_after(seconds))
-    tokens, output = (
-        _ASSUMED_INPUT if inward is None else number(inward),
-        guess if outward is None else number(outward),
-    )
-    read, written = number(_first(attributes, _CACHE_READ)), number(_first(attributes, _CACHE_WRITE))
+    tokens, output = _ASSUMED_INPUT if inward is None else inward, guess if outward is None else outward
     if number(_first(attributes, _TOTAL)) == tokens + output + read + written:
         tokens += read + written
     spend = Spend(tokens, output, read, written, id=attributes.get("gen_ai.response.id"))
     spend.model = attributes.get("gen_ai.response.model")
     return spend, inward is not None, outward is not None
+
+
+def of_request(ask: Ask, name: str) -> dict[str, str]:
+    provider = ask.model.provider or "unknown"
+    attributes = {
+        "gen_ai.operation.name": ask.operation,
+        "gen_ai.provider.name": _PROVIDER_NAMES.get(provider, provider),
+        "gen_ai.request.model": names.tidy(name),
+    }
+    if ask.model.url and (host := urlsplit(ask.model.url).hostname):
+        attributes["server.address"] = host
+    return attributes
+
+
+def of_reply(spend: Spend) -> dict[str, object]:
+    about = {"gen_ai.response.id": spend.id, "gen_ai.response.model": spend.model}
+    return {
+        "gen_ai.usage.input_tokens": spend.input,
+        "gen_ai.usage.output_tokens": spend.output,
+        "gen_ai.usage.cache_read.input_tokens": spend.cache_read,
+        "gen_ai.usage.cache_write.input_tokens": spend.cache_write,
+        **{name: names.tidy(value) for name, value in about.items() if value},
+    }

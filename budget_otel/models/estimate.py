@@ -3,9 +3,10 @@
 import base64
 import re
 import string
-from collections import OrderedDict
 from contextlib import suppress
 from typing import Any, NamedTuple
+
+from budget_otel.values.recent import Recent
 
 IMAGE = 5_000
 PDF_PAGE = 4_000
@@ -13,6 +14,11 @@ PDF_PAGE = 4_000
 UNSEEN = 20_000
 #: Providers add instructions of their own to a request that has tools.
 TOOL_PROMPT = 600
+
+#: A chat template may add a system prompt of its own.
+TEMPLATE = 40
+#: The least that is assumed for reasoning that a reply did not show.
+HIDDEN_REASONING = 4_096
 
 _SAMPLE = 8_192
 _MAX_NODES = 2_000_000
@@ -26,7 +32,10 @@ _IMAGES = {"image", "image_url", "input_image", "computer_screenshot"}
 _FILES = {"document", "file", "input_file"}
 _SOUNDS = {"audio", "input_audio"}
 _MEDIA = _IMAGES | _FILES | _SOUNDS
-_SEALED = {"signature", "encrypted_content"}
+_SEALED = {"signature", "encrypted_content", "thoughtSignature", "thought_signature", "redactedContent"}
+#: Some formats put an attachment under a key of its own, and give it no `type`.
+_ATTACHED = {"inlineData", "inline_data", "fileData", "file_data", "image", "document", "video", "audio"}
+_NOT_TEXT = _SEALED | _ATTACHED
 _PAGE = re.compile(rb"/Type\s*/Page\b")
 
 
@@ -53,6 +62,13 @@ def output_after(seconds: float) -> int:
     return 256 + int(300 * seconds)
 
 
+def output_of(received: int, seconds: float, reasons: bool) -> int:
+    """The output of a reply that reported none: from the tokens that arrived, or else from the time."""
+    if reasons:
+        return received + max(HIDDEN_REASONING, output_after(seconds))
+    return received or output_after(seconds)
+
+
 def input_of(body: Any, model: str = "") -> Input:
     """The size of a request, given as JSON-like data."""
     texts: list[str] = []
@@ -64,13 +80,14 @@ def input_of(body: Any, model: str = "") -> Input:
             kind = node.get("type")
             if isinstance(kind, str) and kind in _MEDIA and (media := _media(kind, node, model)):
                 tokens += media
-            elif not _SEALED.isdisjoint(node):
-                tokens += sum(len(str(node[key])) for key in _SEALED if key in node) // 3
-                nodes += [value for key, value in node.items() if key not in _SEALED]
+            elif not _NOT_TEXT.isdisjoint(node):
+                sizes = {key: _opaque(key, node[key], model) for key in _NOT_TEXT.intersection(node)}
+                tokens += sum(sizes.values())
+                nodes += [value for key, value in node.items() if not sizes.get(key)]
             else:
                 tokens += 2 + 2 * len(node)
                 nodes += node.values()
-            if isinstance(control := node.get("cache_control"), dict):
+            if isinstance(control := node.get("cache_control") or node.get("cachePoint"), dict):
                 cache = "1h" if control.get("ttl") == "1h" else cache or "5m"
             if kind == "object" and isinstance(fields := node.get("properties"), dict):
                 texts += map(str, fields)
@@ -81,6 +98,21 @@ def input_of(body: Any, model: str = "") -> Input:
         if count > _MAX_NODES:  # A wrapped function's arguments may contain themselves.
             break
     return Input(tokens + text_tokens(" ".join(texts)), cache)
+
+
+def _opaque(key: str, value: Any, model: str) -> int:
+    """The tokens of a field that is not read as text, or 0 if it is after all."""
+    if key in _SEALED:
+        return len(str(value)) // 3
+    if not isinstance(value, dict):
+        return 0
+    source = value["source"] if isinstance(value.get("source"), dict) else value
+    kind = str(value.get("mimeType") or value.get("mime_type") or key).partition("/")[0]
+    if data := source.get("data") or source.get("bytes"):
+        return _media("audio" if kind == "video" else kind, {"data": data}, model)
+    if source.keys().isdisjoint(("fileUri", "file_uri", "s3Location")):
+        return 0
+    return IMAGE if kind == "image" else UNSEEN
 
 
 def _media(kind: str, block: dict[str, Any], model: str) -> int:
@@ -111,13 +143,11 @@ class Thread(NamedTuple):
     has_tools: bool
 
 
-_threads: OrderedDict[str, Thread] = OrderedDict()
+_threads: Recent[str, Thread] = Recent(_MAX_THREADS)
 
 
 def remember(response_id: str, thread: Thread) -> None:
-    _threads[response_id] = thread
-    if len(_threads) > _MAX_THREADS:
-        _threads.popitem(last=False)
+    _threads.put(response_id, thread)
 
 
 def recall(response_id: str) -> Thread:

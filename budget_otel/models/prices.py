@@ -1,8 +1,10 @@
-"""What tokens cost. genai-prices has the table, and is slow to load, so it is imported late."""
+"""What a request costs. genai-prices has the table, and is slow to load, so it is imported late."""
 
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,9 +16,20 @@ from budget_otel.values.usage import money
 MILLION = 10**6
 _FIELDS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
 
+#: Dollars for a thousand uses of a hosted tool, where the table has no price for the model.
+FEES = {"web_searches": 10, "storage_searches": "2.5", "containers": 30, "images": 250}
+#: Marks a request that is served in one region. Providers charge a tenth more for its tokens.
+REGIONAL = ("region", "regional")
+#: The variants that the table lacks, with what they multiply the price of tokens by.
+_FACTORS = {
+    REGIONAL: Fraction(11, 10),
+    ("aws_tier", "priority"): Fraction(7, 4),
+    ("aws_tier", "flex"): Fraction(1, 2),
+}
+
 
 class Rates(NamedTuple):
-    """Units of money for a million tokens, and for a million requests."""
+    """Units of money for a million tokens, requests or uses of a hosted tool."""
 
     input: int
     output: int
@@ -24,11 +37,20 @@ class Rates(NamedTuple):
     cache_write: int
     cache_write_1h: int
     request: int = 0
+    input_audio: int = 0
+    output_audio: int = 0
+    output_image: int = 0
+    web_searches: int = 0
+    storage_searches: int = 0
 
     def cost(self, spend: Spend) -> int:
         fresh = spend.input - spend.cache_read - spend.cache_write
         cached = spend.cache_read * self.cache_read + spend.cache_write * self.cache_write
         return -(-(fresh * self.input + cached + spend.output * self.output + self.request) // MILLION)
+
+    def fees_for(self, uses: Mapping[str, int]) -> int:
+        """In millionths of a unit."""
+        return sum(n * (getattr(self, tool, 0) or 1000 * money(tool, FEES[tool])) for tool, n in uses.items())
 
 
 def checked(prices: object) -> dict[str, Rates]:
@@ -40,10 +62,12 @@ def checked(prices: object) -> dict[str, Rates]:
     for model, price in prices.items():
         if not set(_FIELDS[:2]) <= set(price) <= set(_FIELDS):
             raise ValueError(f"prices[{model!r}] needs the first two of {_FIELDS}, and takes no others")
-        given = [
+        inward, outward, read, written = (
             money(f"prices[{model!r}][{name!r}]", price.get(name, price[_FIELDS[0]])) for name in _FIELDS
-        ]
-        rates[names.checked("a model's name in prices", model)] = Rates._make([*given, given[-1], 0])
+        )
+        rates[names.checked("a model's name in prices", model)] = Rates(
+            inward, outward, read, written, written
+        )
     return rates
 
 
@@ -59,21 +83,42 @@ def rates(model: Model, input_tokens: int) -> Rates | None:
     return next((rates for start, rates in listed[1] if input_tokens > start), None) if listed else None
 
 
-def cost(model: Model, spend: Spend) -> int | None:
-    """What a request cost, by the model that answered, unless the one asked for has the user's own price."""
-    answered = model._replace(name=spend.model or model.name, variant=spend.variant or model.variant)
-    for each in (model,) if model.name in settings.active.prices else (answered, model):
-        if found := rates(each, spend.input):
-            if spend.extras and each.name not in settings.active.prices:
-                with suppress(ValueError):  # The provider's counts contradict each other.
-                    return _itemised(each, spend)
-            return found.cost(spend)
-    return None
+def answered(asked: Model, spend: Spend) -> Model:
+    """The model to price a reply by: the one that it names, unless the user has priced the one asked for."""
+    model = asked.varied(spend.variant) if spend.variant else asked
+    if spend.model in (None, asked.name) or asked.name in settings.active.prices:
+        return model
+    named = model._replace(name=str(spend.model))
+    return named if rates(named, spend.input) else model
+
+
+def cost(asked: Model, spend: Spend) -> int | None:
+    """What a request cost, or `None` if that is unknown."""
+    return listed_cost(asked, spend) if spend.cost is None else spend.cost
+
+
+def listed_cost(asked: Model, spend: Spend) -> int | None:
+    model = answered(asked, spend)
+    if (found := rates(model, spend.input)) is None:
+        return None
+    fees = found.fees_for(spend.fees) // MILLION
+    if spend.steps:
+        return fees + sum(_step_cost(model, step) for step in spend.steps)
+    if spend.special and model.name not in settings.active.prices:
+        with suppress(ValueError):  # The provider's counts contradict each other.
+            return fees + _itemised(model, spend)
+    return fees + found.cost(spend)
 
 
 def warm() -> None:
     """Load the table now, so that no request waits for it."""
     rates(Model("gpt-5"), 0)
+
+
+def _step_cost(answering: Model, step: Spend) -> int:
+    model = answering if step.model is None else answering._replace(name=step.model)
+    found = cost(model, step)
+    return ASSUMED.cost(step) if found is None else found
 
 
 def _itemised(model: Model, spend: Spend) -> int:
@@ -82,9 +127,9 @@ def _itemised(model: Model, spend: Spend) -> int:
     listed = _listed(model, time.time() // 60)
     assert listed is not None
     cached = {"cache_read_tokens": spend.cache_read, "cache_write_tokens": spend.cache_write}
-    counts = {name: n for name, n in {**cached, **spend.extras}.items() if n}
+    counts = {name: n for name, n in {**cached, **spend.special}.items() if n}
     price = listed[0].calc_price(Usage(input_tokens=spend.input, output_tokens=spend.output, **counts))
-    return money("a request's price", price["total_price"])
+    return _adjusted(model, money("a request's price", price["total_price"]))
 
 
 @lru_cache(maxsize=512)
@@ -93,6 +138,7 @@ def _listed(model: Model, _minute: float) -> tuple[Any, list[tuple[int, Rates]]]
     from genai_prices import Usage, calc_price
 
     prefix, _, bare = model.name.partition("/")
+    context = dict(each for each in model.variant if each not in _FACTORS)
     for name, source in (
         (model.name, {"provider_api_url": model.url}),
         (model.name, {"provider_id": model.provider}),
@@ -103,20 +149,30 @@ def _listed(model: Model, _minute: float) -> tuple[Any, list[tuple[int, Rates]]]
         if not name or source == {"provider_api_url": None}:
             continue
         with suppress(LookupError):
-            price = calc_price(Usage(), name, price_context=dict(model.variant), **source).model_price
+            price = calc_price(Usage(), name, price_context=context, **source).model_price
             starts = {tier.start for value in vars(price).values() for tier in getattr(value, "tiers", ())}
-            return price, [(start, _tier(price, start)) for start in sorted({-1, *starts}, reverse=True)]
+            return price, [
+                (start, _tier(model, price, start)) for start in sorted({-1, *starts}, reverse=True)
+            ]
     return None
 
 
-def _tier(price: Any, start: int) -> Rates:
+def _tier(model: Model, price: Any, start: int) -> Rates:
     def rate(name: str, default: int = 0) -> int:
         value = getattr(price, name)
         if hasattr(value, "tiers"):
             value = next((tier.price for tier in reversed(value.tiers) if tier.start <= start), value.base)
-        return default if value is None else money(name, value)
+        if value is None:
+            return default
+        return _adjusted(model, money(name, value)) if name.endswith("mtok") else 1000 * money(name, value)
 
     fresh = rate("input_mtok")
     written = rate("cache_write_mtok", fresh)
     cache = rate("cache_read_mtok", fresh), written, rate("cache_write_1h_mtok", written)
-    return Rates(fresh, rate("output_mtok"), *cache, rate("requests_kcount") * 1000)
+    media = (rate(f"{name}_mtok") for name in ("input_audio", "output_audio", "output_image"))
+    fees = (rate(f"{name}_kcount") for name in ("web_searches", "storage_searches"))
+    return Rates(fresh, rate("output_mtok"), *cache, rate("requests_kcount"), *media, *fees)
+
+
+def _adjusted(model: Model, amount: int) -> int:
+    return math.ceil(amount * math.prod(_FACTORS.get(each, 1) for each in model.variant))

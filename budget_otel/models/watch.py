@@ -1,37 +1,39 @@
-"""Follows other libraries' spans from start to end, and charges the model calls that they report."""
+"""Follows other libraries' spans, and charges the model calls that nothing else has seen."""
 
 import time
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span
 from opentelemetry.trace import StatusCode, get_current_span
 
+from budget_otel import gate
 from budget_otel.models import attributes as read
-from budget_otel.models.request import ENCLOSING, Request, latest, request_for
-from budget_otel.models.spend import Spend
+from budget_otel.models import receipts
+from budget_otel.models.charge import Charge
+from budget_otel.models.request import adapter_in, offer_in
+from budget_otel.models.spend import Model, Spend
 from budget_otel.runs.context import model_accounts
 from budget_otel.runs.joining import Joined
 from budget_otel.runs.run import Run
 from budget_otel.telemetry import guarded, spans
+from budget_otel.values import names
 
 Afterwards = Callable[["Watch"], None] | None
 
-_MAX_RESPONSES = 1_000
-
 watched: dict[int, "Watch"] = {}
-#: The layers that have reported each recent response, by run and response id.
-_reporters: OrderedDict[tuple[str, str], set[str]] = OrderedDict()
+#: The id of the model span that last started in this task or thread. Some are never made current.
+_latest: ContextVar[int] = ContextVar("budget_otel.latest_model_span", default=0)
 
 
 class Watch:
     """A span that is open. It is bound to its run at the start, since it may end under another."""
 
     def __init__(self, run: Run, span: Span, context: Context, afterwards: Afterwards) -> None:
-        self.run, self.accounts = run, model_accounts(run, context)
+        self.run, self._context = run, context
         #: What else to do when it ends.
         self.afterwards = afterwards
         self.layer = span.instrumentation_scope.name if span.instrumentation_scope else ""
@@ -39,89 +41,111 @@ class Watch:
         #: A live view, which does not keep the span alive.
         self.attributes: Mapping[str, Any] = span.attributes if span.attributes is not None else {}
         self.parent = watched.get(span.parent.span_id) if span.parent else None
-        self.request: Request | None = None
-        self.encloses_request = False
+        #: How many model calls and embeddings began inside it. Its usage then only repeats theirs.
+        self.encloses = {False: 0, True: 0}
+        #: Whether a request began just after it, and so is taken to be the one that it stands for.
+        self.followed = False
+        #: Whether `record_usage` has spoken for it.
+        self.reported = False
+        self._in_adapter = adapter_in(context).in_model
+        self._charge: Charge | None = None
+        self._outer: Watch | None = None
         span_id = span.get_span_context().span_id
-        self._span = weakref.ref(span, lambda _: _dropped(span_id))  # Some instrumentors never end a span.
+        self.span = weakref.ref(span, lambda _: _dropped(span_id))  # Some instrumentors never end a span.
         if (embedding := read.embeds(self.attributes)) is not None:
-            model = read.model_in(self.attributes)
-            self.request = request = request_for(
-                run, self.accounts, self.layer, model, embedding, enclosing_request(context)
-            )
-            request.their_span = self._span
-            if not request.gated:
-                request.so_far = self.so_far
-                run._unfinished.add(request)
+            self._outer = _claim(self.parent, read.model_in(self.attributes), embedding, self.layer)
+            _latest.set(span_id)
+            run._unfinished.add(self)
         elif spans.tool_name(self.attributes):
             spans.last_tool_span.set(span)
 
-    def so_far(self) -> Spend:
-        return self._usage(time.time_ns())[0]
+    def outward(self) -> Iterator["Watch"]:
+        watch: Watch | None = self
+        while watch is not None:
+            yield watch
+            watch = watch.parent
 
-    def _usage(self, now: int) -> tuple[Spend, bool, bool]:
-        if self.request is not None:
-            self.request.learn(read.model_in(self.attributes))
-        return read.spend_in(self.attributes, max(0, now - self.began) / 1e9)
+    def run_closed(self) -> None:
+        if self._charge is None and not (self._is_owned() or self.followed):
+            charge = self._charge = self._counted()
+            charge.outlast(lambda: self._usage(time.time_ns())[0])
+            charge.run_closed()
 
     def charge_model(self, ended: int, failed: bool) -> None:
-        request = self.request = self.request or self._late_request()
-        if request is None:
-            return
-        request.open_layers -= 1
+        self.run._unfinished.discard(self)
         spend, has_input, has_output = self._usage(ended)
-        if spend.id and self._seen_by_another_layer(spend.id) and not request.gated:
-            request.charge(None)
+        whole, model = has_input and has_output, read.model_in(self.attributes)
+        if self._charge is None and self._is_repeat(model, spend, whole):
             return
-        request.count()
-        if self.layer in request.totals:
-            pass
-        elif has_input and has_output:
-            request.charge(spend)
-        elif request.gated:
-            pass  # The adapter knows more.
-        elif failed and not has_input and not _was_cut_off(self.attributes):
-            request.charge(None)
-        elif has_input or not request.open_layers:
-            request.charge(spend, metered=False)
+        charge = self._charge or self._counted()
+        charge.model = model
+        spent = not self.reported and (has_input or not failed or _was_cut_off(self.attributes))
+        cost = charge.settle(spend if spent else None, metered=whole or not spent)
+        if spent:
+            receipts.keep(self.run, self.layer, model, spend, cost or 0)
 
-    def _late_request(self) -> Request | None:
-        """The request of a span that was not yet marked as a model call when it started."""
-        embedding = read.embeds(self.attributes)
-        if embedding is None or self.encloses_request:
-            return None
-        model, request = read.model_in(self.attributes), latest.get()
-        if not (
-            request is not None
-            and request.began >= self.began
-            and request.takes(self.run, self.layer, embedding)
-            and request.could_be_for(model)
-        ):
-            request = Request(self.run, model, embedding, self.accounts)
-        request.layers.append(self.layer)
-        request.open_layers += 1
-        return request
+    def _is_owned(self) -> bool:
+        return self._in_adapter or self.encloses[bool(read.embeds(self.attributes))] > 0
 
-    def _seen_by_another_layer(self, response_id: str) -> bool:
-        # Some servers reuse ids, so one layer that reports an id twice has seen two requests.
-        key = self.run.id, str(response_id)
-        layers = _reporters.pop(key, set())
-        duplicate = bool(layers) and self.layer not in layers
-        _reporters[key] = {*layers, self.layer} if duplicate else {self.layer}
-        if len(_reporters) > _MAX_RESPONSES:
-            _reporters.popitem(last=False)
-        return duplicate
+    def _is_repeat(self, model: Model, spend: Spend, whole: bool) -> bool:
+        """Whether another layer has charged this call, or will."""
+        if self._is_owned() or (self.followed and not whole):
+            return True
+        if (whole or spend.id) and receipts.find(self.run, self.layer, model, spend, self.began):
+            return True
+        outer, embedding = self._outer, bool(read.embeds(self.attributes))
+        if not whole and outer is not None and outer.encloses[embedding] <= 1 and outer.is_open():
+            outer.encloses[embedding], outer.followed = 0, False  # It may know more than this one does.
+            return True
+        for watch in self.parent.outward() if self.parent else ():
+            watch.encloses[embedding] = watch.encloses[embedding] or 1  # This span was named late.
+        return False
+
+    def is_open(self) -> bool:
+        return (span := self.span()) is not None and span.is_recording()
+
+    def _counted(self) -> Charge:
+        """Count the call, unless a wrapper around it already has."""
+        model, embedding = read.model_in(self.attributes), read.embeds(self.attributes)
+        accounts, offer = model_accounts(self.run, self._context), offer_in(self._context)
+        request = offer.claim() if offer is not None and not embedding else None
+        counted = (request and request.counted_in) or ()
+        if not embedding and (new := [each for each in accounts if each not in counted]):
+            gate.settle(self.run, new, {"model_calls": 1})
+        if request is None:
+            self.run._meter.charged(("model", names.tidy(model.name)))
+        return Charge(self.run, accounts, model, paid=bool(request and request.price))
+
+    def _usage(self, now: int) -> tuple[Spend, bool, bool]:
+        return read.spend_in(self.attributes, max(0, now - self.began) / 1e9)
 
 
-def enclosing_request(context: Context) -> Request | None:
-    """The request that a new model call is made within. Its spans learn that they enclose one."""
-    found: Request | None = context.get(ENCLOSING)  # type: ignore[assignment]
-    watch = watched.get(get_current_span(context).get_span_context().span_id) if watched else None
-    while watch is not None:
-        watch.encloses_request = True
-        if watch.request is not None and (found is None or watch.request.began > found.began):
-            found = watch.request
-        watch = watch.parent
-    return found
+def claim_spans(context: Context, model: Model, embedding: bool) -> Span | None:
+    """A request begins, so the spans around it need charge nothing. Returns the one that is its alone."""
+    own = _claim(current(context), model, embedding, "") if watched else None
+    return own.span() if own else None
+
+
+def current(context: Context) -> Watch | None:
+    return watched.get(get_current_span(context).get_span_context().span_id)
+
+
+def _claim(parent: Watch | None, model: Model, embedding: bool, layer: str) -> Watch | None:
+    around = list(parent.outward()) if parent else []
+    latest = watched.get(_latest.get())
+    own = next((each for each in around if read.embeds(each.attributes) is embedding), None)
+    if (
+        latest is not None
+        and latest not in around
+        and latest.layer != layer
+        and not (latest.followed or any(latest.encloses.values()))
+        and read.embeds(latest.attributes) is embedding
+        and read.model_in(latest.attributes).could_be(model)
+    ):
+        latest.followed, own = True, latest
+    for watch in around:
+        watch.encloses[embedding] += 1
+    return own
 
 
 def started(span: Span, run: Run, context: Context, afterwards: Afterwards) -> None:
@@ -147,13 +171,14 @@ def _dropped(span_id: int) -> None:
 
 
 def _charge(watch: Watch, ended: int, failed: bool) -> None:
-    run = watch.run
-    if watch.request is None and not watch.afterwards and read.embeds(watch.attributes) is None:
+    run, is_model = watch.run, read.embeds(watch.attributes) is not None
+    if not (is_model or watch.afterwards):
         return
 
     def charge() -> None:
         if not isinstance(run, Joined) or run.resolve():
-            watch.charge_model(ended, failed)
+            if is_model:
+                watch.charge_model(ended, failed)
             if watch.afterwards:
                 watch.afterwards(watch)
 

@@ -7,7 +7,7 @@ from typing import Any
 from opentelemetry import baggage, context
 from opentelemetry.context import Context
 
-from budget_otel.runs import settings
+from budget_otel.runs import patches, settings
 from budget_otel.runs.joining import Joined, joined
 from budget_otel.runs.run import RUN, Run
 from budget_otel.stores.account import Account
@@ -53,6 +53,8 @@ def blocking(ctx: Context) -> bool:
 
 def with_model_accounts(accounts: Sequence[Account], ctx: Context) -> Context:
     """Make the model spend within a tool answer to that tool's own budgets."""
+    if any(account.policy._governs_requests for account in accounts):
+        patches.intercept()
     outer: Any = ctx.get(_MODEL_ACCOUNTS, ())
     return context.set_value(_MODEL_ACCOUNTS, (*outer, *accounts), ctx)
 

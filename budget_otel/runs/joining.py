@@ -7,7 +7,7 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-from budget_otel.runs import settings
+from budget_otel.runs import patches, settings
 from budget_otel.runs.run import Run, alive
 from budget_otel.stores import UNRESOLVED, Store, StoreError
 from budget_otel.values.limits import Policy
@@ -44,6 +44,8 @@ class Joined(Run):
                     vars(self).update(vars(original), _unfinished=self._unfinished, _left=None, _context=None)
                 if original is None or original._own.key == UNRESOLVED:
                     self.stale_at = monotonic() + _TRUST_MISSING
+                if original is not None and any(each.policy._governs_requests for each in original._accounts):
+                    patches.intercept()
                 self.found = original is not None
             return self.found
 

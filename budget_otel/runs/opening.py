@@ -7,7 +7,7 @@ from opentelemetry.context import Context, set_value
 from opentelemetry.trace import set_span_in_context
 
 from budget_otel import gate
-from budget_otel.runs import settings, threads
+from budget_otel.runs import patches, settings, threads
 from budget_otel.runs.activity import Activity
 from budget_otel.runs.context import run_in, with_run
 from budget_otel.runs.report import Reading
@@ -63,7 +63,9 @@ class Opening(Activity):
         return run._own.closed is None or run._own.closed > self._asked_at
 
     def start(self) -> None:
-        threads.follow()
+        patches.for_runs()
+        if not patches.transports.on and self.policy._governs_requests:
+            patches.intercept()
         parent = run_in(self.context)
         if parent is not None and not parent._remote and not self._was_open(parent):
             parent = next(

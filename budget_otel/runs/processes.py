@@ -3,14 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from opentelemetry import propagate
+from opentelemetry.baggage.propagation import W3CBaggagePropagator
 from opentelemetry.context import Context, attach, detach, get_current
+from opentelemetry.propagators.composite import CompositePropagator
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from budget_otel.runs.context import bound, with_run
 from budget_otel.runs.joining import joined
 from budget_otel.runs.run import Run
 from budget_otel.stores.memory import MemoryStore
 from budget_otel.values.limits import UNSCOPED
+
+# Not the global propagator: merely importing that fails if OTEL_PROPAGATORS names one that is not installed.
+_CARRIER = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
 
 
 class InRun:
@@ -21,10 +26,10 @@ class InRun:
         self._function = function
         self._run_id = None if run is None or getattr(run, "_policy", None) is UNSCOPED else run.id
         self._headers: dict[str, str] = {}
-        propagate.inject(self._headers)
+        _CARRIER.inject(self._headers)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        context = propagate.extract(self._headers, Context())
+        context = _CARRIER.extract(self._headers, Context())
         if self._run_id is not None:
             context = with_run(_reached(self._run_id), context)
         token = attach(context)

@@ -16,6 +16,7 @@ class Settings:
     store_source: object = None
     allow_on_store_error: bool = False
     join_baggage: bool = False
+    intercept: bool = True
     require_run: bool = False
     charge_tool_spans: bool = False
     #: The fields of `Rates`, by model.
@@ -28,8 +29,6 @@ class Settings:
 
 
 active = Settings()
-#: What a refused tool's error must also be, for an SDK's tool runner to pass its text on.
-tool_mixin: type[Exception] | None = None
 
 
 def store() -> Store:

@@ -1,41 +1,14 @@
 """Carries the context, and so the run, into threads and pools."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
 from opentelemetry import context
-from opentelemetry.instrumentation.threading import ThreadingInstrumentor
 
+from budget_otel.runs.patches import Patches
 from budget_otel.runs.processes import InRun
-from budget_otel.runs.run import RUN
 
 _POOL_METHODS = ("apply_async", "map", "map_async", "starmap", "starmap_async", "imap", "imap_unordered")
-_instrumentor = ThreadingInstrumentor()
-_lock = threading.Lock()
-_gaps_closed = False
-
-
-def follow() -> None:
-    """Instrument threads. This is called when a run opens, so that importing patches nothing."""
-    global _gaps_closed
-    if not (_gaps_closed and _instrumentor.is_instrumented_by_opentelemetry):
-        with _lock:
-            if not _gaps_closed:
-                _close_gaps()
-                _gaps_closed = True
-            if not _instrumentor.is_instrumented_by_opentelemetry:
-                _instrumentor.instrument()
-
-
-def _close_gaps() -> None:
-    """The instrumentor misses `Thread` subclasses with a `run`, future callbacks and the other pools."""
-    wrapt.wrap_function_wrapper(threading.Thread, "start", _start)
-    wrapt.wrap_function_wrapper("concurrent.futures", "Future.add_done_callback", _add_callback)
-    for method in _POOL_METHODS:
-        wrapt.wrap_function_wrapper("multiprocessing.pool", f"Pool.{method}", _submit)
-    wrapt.wrap_function_wrapper("concurrent.futures.process", "ProcessPoolExecutor.submit", _submit)
 
 
 def _in_context(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,13 +25,23 @@ def _in_context(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _start(start: Callable[..., Any], thread: Any, args: Any, kwargs: Any) -> Any:
-    if RUN in context.get_current() and type(thread) is not threading.Thread:
-        thread.run = _in_context(thread.run)
+    if context.get_current() and thread.ident is None:
+        work = _in_context(thread.run)
+
+        def run() -> None:
+            del thread.run  # It refers to the thread, and would keep the run alive until a collection.
+            work()
+
+        thread.run = run
     return start(*args, **kwargs)
 
 
 def _add_callback(add: Callable[..., Any], _future: Any, args: Any, kwargs: Any) -> Any:
     return add(_in_context(args[0] if args else kwargs["fn"]))
+
+
+def _submit_to_threads(submit: Callable[..., Any], _pool: Any, args: Any, kwargs: Any) -> Any:
+    return submit(_in_context(args[0]), *args[1:], **kwargs)
 
 
 def _submit(submit: Callable[..., Any], pool: Any, args: Any, kwargs: Any) -> Any:
@@ -68,3 +51,17 @@ def _submit(submit: Callable[..., Any], pool: Any, args: Any, kwargs: Any) -> An
     if args:
         return submit(carry(args[0]), *args[1:], **kwargs)
     return submit(**{**kwargs, "func": carry(kwargs["func"])})
+
+
+#: They go on when a run opens, so that importing patches nothing.
+hooks = Patches(with_runs=True)
+hooks.add("threading", "Thread.start", _start)
+hooks.add("concurrent.futures", "Future.add_done_callback", _add_callback)
+hooks.add("concurrent.futures.thread", "ThreadPoolExecutor.submit", _submit_to_threads)
+hooks.add("concurrent.futures.process", "ProcessPoolExecutor.submit", _submit)
+for _method in _POOL_METHODS:
+    hooks.add("multiprocessing.pool", f"Pool.{_method}", _submit)
+
+
+def follow() -> None:
+    hooks.apply()

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any
 
 from opentelemetry.context import Context, get_current
-from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.sampling import Decision, Sampler, SamplingResult
 from opentelemetry.trace import SpanContext, TraceFlags
 
@@ -22,13 +22,15 @@ MAX_TRACES = 20_000
 TRACES_A_SECOND = 500
 REFUSALS_A_TRACE = 100
 
-_DROP = Decision.DROP
+Export = Callable[[ReadableSpan], None]
+
+_DROP, _SAMPLED = Decision.DROP, Decision.RECORD_AND_SAMPLE
 
 
 class _Trace:
     __slots__ = ("export", "open", "refusals", "spans")
 
-    def __init__(self, export: Callable[[ReadableSpan], None]) -> None:
+    def __init__(self, export: Export) -> None:
         self.export = export
         self.open = self.refusals = 0
         self.spans: deque[ReadableSpan] = deque(maxlen=MAX_SPANS_A_TRACE)
@@ -47,7 +49,7 @@ class Unsampled:
         self._waiting = 0
         self._allowance, self._refilled = float(TRACES_A_SECOND), monotonic()
 
-    def opened(self, trace_id: int, export: Callable[[ReadableSpan], None]) -> None:
+    def opened(self, trace_id: int, export: Export) -> None:
         with self._lock:
             if trace_id not in self.traces:
                 if len(self.traces) >= MAX_TRACES:  # A span that never ends keeps its trace here.
@@ -134,20 +136,24 @@ def _as_sampled(span: ReadableSpan) -> ReadableSpan:
     )
 
 
-def record_within(
-    sampler: Sampler, in_a_run: Callable[[Context], object], export: Callable[[ReadableSpan], None]
-) -> Callable[[], object]:
-    """Have the sampler record every span in a run. Returns the function that undoes this.
+class _Recording(Sampler):
+    """Records every span in a run, and leaves it to another sampler which are exported."""
 
-    Tracers keep the sampler that they were made with, so the object itself is changed.
-    """
-    earlier = vars(sampler).get("should_sample")
-    decide = getattr(earlier, "__wrapped__", sampler.should_sample)
-    # Whoever turned tracing off wants no trace, refused or not.
-    is_off = sampler.get_description().startswith(("AlwaysOffSampler", "ParentBased{root:AlwaysOffSampler"))
-    sampled = Decision.RECORD_AND_SAMPLE
+    def __init__(
+        self, sampler: Sampler, in_a_run: Callable[[Context], object], export: Export | None
+    ) -> None:
+        self.sampler, self._in_a_run = sampler, in_a_run
+        # Whoever turned tracing off wants no trace, refused or not.
+        is_off = sampler.get_description().startswith(
+            ("AlwaysOffSampler", "ParentBased{root:AlwaysOffSampler")
+        )
+        self._export = None if is_off else export
+
+    def get_description(self) -> str:
+        return self.sampler.get_description()
 
     def should_sample(
+        self,
         parent_context: Context | None,
         trace_id: int,
         name: str,
@@ -157,28 +163,40 @@ def record_within(
         trace_state: Any = None,
     ) -> SamplingResult:
         # A tracer passes no trace state, and samplers written for it may not take one.
-        result: SamplingResult = (
-            decide(parent_context, trace_id, name, kind, attributes, links)
-            if trace_state is None
-            else decide(parent_context, trace_id, name, kind, attributes, links, trace_state)
-        )
-        if result.decision is sampled or not in_a_run(
+        state = () if trace_state is None else (trace_state,)
+        result = self.sampler.should_sample(parent_context, trace_id, name, kind, attributes, links, *state)
+        if result.decision is _SAMPLED or not self._in_a_run(
             get_current() if parent_context is None else parent_context
         ):
             return result
-        if not is_off:
-            unsampled.opened(trace_id, export)
+        if self._export is not None:
+            unsampled.opened(trace_id, self._export)
         return (
             SamplingResult(Decision.RECORD_ONLY, attributes, result.trace_state)
             if result.decision is _DROP
             else result
         )
 
-    def undo() -> None:
-        del vars(sampler)["should_sample"]
-        if earlier is not None:
-            vars(sampler)["should_sample"] = earlier
 
-    vars(should_sample)["__wrapped__"] = decide
-    vars(sampler)["should_sample"] = should_sample
-    return undo
+def record_within(
+    provider: TracerProvider, in_a_run: Callable[[Context], object], export: Export | None
+) -> Callable[[], None]:
+    """Have a provider record every span in a run. Returns the function that undoes this.
+
+    A refused run's unsampled spans go to `export`. The sampler itself is left alone, since other
+    providers may share it.
+    """
+    earlier = provider.sampler
+    own = earlier.sampler if isinstance(earlier, _Recording) else earlier
+    recording = _Recording(own, in_a_run, export)
+    _replace_sampler(provider, earlier, recording)
+    return lambda: _replace_sampler(provider, recording, earlier)
+
+
+def _replace_sampler(provider: TracerProvider, old: Sampler, new: Sampler) -> None:
+    # A tracer keeps the sampler that it was made with, and the SDK has no public list of its tracers.
+    with provider._tracers_lock:
+        holders: list[Any] = [provider, *provider._tracers.values()]
+        for holder in holders:
+            if holder.sampler is old:
+                holder.sampler = new

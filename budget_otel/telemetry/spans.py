@@ -7,7 +7,7 @@ from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, StatusCode, Tracer, TracerProvider
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, TracerProvider
 
 from budget_otel.telemetry import failed, guarded
 from budget_otel.telemetry.sampling import unsampled
@@ -38,9 +38,11 @@ def tracer() -> Tracer | None:
     return found
 
 
-def start(tracer: Tracer, name: str, parent: Context, attributes: Mapping[str, Any]) -> Span | None:
+def start(
+    tracer: Tracer, name: str, parent: Context, attributes: Mapping[str, Any], *, client: bool = False
+) -> Span | None:
     try:
-        return tracer.start_span(name, parent, attributes=attributes)
+        return tracer.start_span(name, parent, SpanKind.CLIENT if client else SpanKind.INTERNAL, attributes)
     except Exception as error:
         failed(error)
         return None

@@ -90,6 +90,11 @@ class Policy:
     def _bounds_models(self) -> bool:
         return any(counter in self._limits for counter in COUNTERS if counter != "tool_calls")
 
+    @property
+    def _governs_requests(self) -> bool:
+        """Whether it must see each model request before that is sent."""
+        return self._bounds_models or self.seconds is not None or not self.parallel_tools
+
     def _options(self) -> dict[str, Any]:
         """The keyword arguments that would build this policy again."""
         given = {f.name: v for f in fields(self) if f.init and (v := getattr(self, f.name)) != f.default}

@@ -72,6 +72,21 @@ def _combined(given: tuple[type[Exception] | None, ...]) -> type[BudgetExceeded]
     )
 
 
+def mistake(message: str, *mixins: type[Exception]) -> RuntimeError:
+    """A `RuntimeError` that is also an instance of each of `mixins`, so that an SDK does not retry it."""
+    error: RuntimeError = type("RuntimeError", (RuntimeError, *mixins), {})(message)
+    return error
+
+
+def refusal_in(error: BaseException | None) -> BudgetExceeded | None:
+    """The refusal that a library has wrapped in an error of its own."""
+    for _ in range(20):  # A chain can loop.
+        if error is None or isinstance(error, BudgetExceeded):
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
 def size(limit: str, allowed: Number, tool: str = "") -> str:
     """A limit in words, such as "4 tool calls"."""
     if limit == "usd":

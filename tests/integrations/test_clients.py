@@ -239,7 +239,7 @@ def test_a_sync_request_on_an_event_loop_takes_what_is_free(api, model):
 
 
 def test_waiting_is_bounded(api, model, monkeypatch):
-    monkeypatch.setattr("budget_otel.models.holding.MAX_WAIT", 0.05)
+    monkeypatch.setattr("budget_otel.models.holder.MAX_WAIT", 0.05)
     model.script = Reply(delay=0.5)
     with Budget("q", output_tokens=1100).run(), ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda _: attempt(api.ask), range(2)))

@@ -10,7 +10,7 @@ with needs_extra("railtracks"):
     from railtracks.llm import MessageHistory
     from railtracks.middleware import Middleware
 
-    from budget_otel.integrations.railtracks import flows, models
+    from budget_otel.integrations.railtracks import flows, llms
 
 __all__ = ["BudgetMiddleware"]
 
@@ -24,6 +24,8 @@ class BudgetMiddleware(Middleware[Any, Any, Never]):
 
     def __init__(self, *budgets: Budget) -> None:
         self.budgets = checked(budgets)
+        flows.users.add(self)
+        flows.hooks.apply()
         super().__init__(self._call)
 
     def __deepcopy__(self, memo: object) -> "BudgetMiddleware":
@@ -49,7 +51,7 @@ class BudgetMiddleware(Middleware[Any, Any, Never]):
     async def _call(self, call: Any, *args: Any, **kwargs: Any) -> Any:
         visit = flows.current()
         if visit.is_agent and len(args) == 3 and isinstance(args[0], MessageHistory):
-            return await models.request(visit, self.budgets, f"railtracks {id(self)}", call, *args)
+            return await llms.request(visit, self.budgets, call, *args)
         mine = [each for each in visit.node.middleware.middleware if isinstance(each, BudgetMiddleware)]
         if self is not mine[0]:  # The outermost charges for all of them, in one step.
             return await call(*args, **kwargs)

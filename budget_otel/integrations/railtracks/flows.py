@@ -1,16 +1,16 @@
 """Makes a flow invocation a run, and carries the context from each node to those that it calls.
 
 railtracks starts every node from its own queue, and tells a middleware neither its node nor when the flow
-ends. So importing this wraps `Node.wrapped_invoke`, `Publisher.publish` and `Session.__exit__`.
+ends. So this wraps `Node.wrapped_invoke`, `Publisher.publish` and `Session.__exit__`.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
+from weakref import WeakSet
 
 import railtracks
-import wrapt
 from opentelemetry.context import Context, attach, create_key, detach, get_current, set_value
 from railtracks.context.central import get_parent_id, get_session_identity, safe_get_runner_context
 from railtracks.context.session_context import ScopeKind
@@ -22,6 +22,7 @@ from railtracks.utils.publisher import Publisher
 from budget_otel.integrations._invocation import Invocation
 from budget_otel.integrations._tools import HostedCall, OwnBudgetsCall
 from budget_otel.runs.context import bound
+from budget_otel.runs.patches import Patches
 from budget_otel.values import names
 from budget_otel.values.limits import Policy
 from budget_otel.values.refusals import BudgetExceeded
@@ -86,11 +87,6 @@ def current() -> Visit:
     return get_current()[_VISIT]  # type: ignore[return-value]
 
 
-def governed() -> Visit | None:
-    visit: Any = get_current().get(_VISIT)
-    return visit if visit is not None and visit.governed and visit.is_agent else None
-
-
 @contextmanager
 def inspected() -> Iterator[bool]:
     """Enter the active session's run, which its own body is not in. Yields False before it has one."""
@@ -151,6 +147,9 @@ def _exit(leave: Any, session: Any, args: Any, kwargs: Any) -> Any:
     return leave(*args, **kwargs)
 
 
-wrapt.wrap_function_wrapper(Publisher, "publish", _publish)
-wrapt.wrap_function_wrapper(Node, "wrapped_invoke", _invoke)
-wrapt.wrap_function_wrapper(railtracks.Session, "__exit__", _exit)
+#: The middlewares that exist. None can work without the hooks.
+users: WeakSet[object] = WeakSet()
+hooks = Patches(with_runs=True, needed=lambda: bool(users))
+hooks.add(Publisher, "publish", _publish)
+hooks.add(Node, "wrapped_invoke", _invoke)
+hooks.add(railtracks.Session, "__exit__", _exit)

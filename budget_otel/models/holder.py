@@ -6,29 +6,28 @@ from contextvars import ContextVar
 from time import monotonic
 
 from budget_otel import gate
-from budget_otel.models.policy import HELD, USEFUL_REPLY, Ask, WorstCase, reply_bounds
-from budget_otel.models.request import Request
+from budget_otel.models.ask import USEFUL_REPLY, Ask
+from budget_otel.models.charge import Charge
+from budget_otel.models.worst_case import HELD, WorstCase
 from budget_otel.stores.account import Account, Denial, Hold, refuses
 from budget_otel.values.usage import Amounts
 
 MAX_WAIT = 30.0
 
 #: The requests of this task or thread that may still have a hold.
-_begun_here: ContextVar[tuple[Request, ...]] = ContextVar("budget_otel.begun_here", default=())
+_begun_here: ContextVar[tuple[Charge, ...]] = ContextVar("budget_otel.begun_here", default=())
 
 
 class Holder:
     """Make it in the caller's own task or thread. `take` may then run in another."""
 
-    def __init__(self, request: Request, enclosing: Request | None, ask: Ask) -> None:
-        holding = [each for each in _begun_here.get() if each.held and each is not request]
-        _begun_here.set((*holding, request))
-        # An enclosing request that a sibling task is sending will settle without this one.
-        self._callers = [each for each in holding if each is not enclosing or not each.totals]
-        self._request = request
-        self._asked, self._highest = reply_bounds(ask)
+    def __init__(self, charge: Charge, ask: Ask) -> None:
+        self._callers = [each for each in _begun_here.get() if each.held]
+        _begun_here.set((*self._callers, charge))
+        self._charge = charge
+        self._asked, self._highest = ask.reply_bounds()
         self._cap = self._asked
-        self.useful = min(USEFUL_REPLY, self._asked) if ask.can_clamp else self._asked
+        self.useful = min(max(USEFUL_REPLY, ask.lowest_cap), self._asked) if ask.can_clamp else self._asked
 
     @property
     def clamp(self) -> int | None:
@@ -39,14 +38,14 @@ class Holder:
         self, amounts: Amounts, worst: WorstCase | None, wait_until: float
     ) -> Generator[float, None, Sequence[Denial]]:
         """Yields each pause that it needs. Returns the gate's denials, or those that stand for them."""
-        request, accounts, pause = self._request, self._request.accounts, 0.002
+        charge, accounts, pause = self._charge, self._charge.accounts, 0.002
         while True:
             hold = (
-                Hold(request.hold_id, worst.amounts(self._cap), worst.amounts(self.useful)) if worst else None
+                Hold(charge.hold_id, worst.amounts(self._cap), worst.amounts(self.useful)) if worst else None
             )
-            denials = gate.admit(request.run, accounts, amounts, None, hold)
+            denials = gate.admit(charge.run, accounts, amounts, None, hold)
             if not refuses(denials):
-                request.held = hold.amounts if hold else {}
+                charge.held = hold.amounts if hold else {}
                 return denials
             firm = [denial for denial in denials if denial.counter not in HELD]
             if firm or worst is None or "usd" in amounts:
@@ -57,7 +56,7 @@ class Holder:
                     yield min(pause * random.uniform(0.5, 1), left)
                     pause = min(pause * 2, 0.05)
                     continue
-                room, tightest = worst.affordable(accounts, self._held_by_others)
+                room, tightest = worst.affordable(accounts, _held_by_all)
             if room < self.useful:
                 return [tightest] if tightest else denials
             if room < self._cap:
@@ -67,5 +66,6 @@ class Holder:
         """Waiting for these holds would deadlock."""
         return sum(each.held.get(counter, 0) for each in self._callers if account in each.accounts)
 
-    def _held_by_others(self, account: Account, counter: str) -> int:
-        return max(0, account.tally.held.get(counter, 0) - self._request.held.get(counter, 0))
+
+def _held_by_all(account: Account, counter: str) -> int:
+    return account.tally.held.get(counter, 0)

@@ -1,0 +1,103 @@
+"""The most that a request can spend, and the output cap that a budget can pay for."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from budget_otel.models import prices, replies
+from budget_otel.models.ask import Ask
+from budget_otel.models.prices import MILLION
+from budget_otel.models.spend import Model
+from budget_otel.stores.account import Account, Denial
+from budget_otel.values.usage import TOKEN_COUNTERS, Amounts
+
+HELD = (*TOKEN_COUNTERS, "usd")
+_DEAREST_TIER = (("service_tier", "priority"),)
+
+
+class WorstCase:
+    """A request's greatest possible amounts, as a function of its output cap."""
+
+    def __init__(self, tokens: int, replies: int, input_cost: int, output_rate: int, output: int = 0) -> None:
+        # For each counter, in millionths: a fixed part, and a part for each token of the cap.
+        self._lines = {
+            "input_tokens": (tokens * MILLION, 0),
+            "output_tokens": (output * MILLION, replies * MILLION),
+            "tokens": ((tokens + output) * MILLION, replies * MILLION),
+            "usd": (input_cost, replies * output_rate),
+        }
+
+    @classmethod
+    def of(cls, ask: Ask, accounts: Sequence[Account], *, paid: bool, any_tier: bool) -> "WorstCase | None":
+        """`None` if no limit needs one. A request that is `paid` has had a fixed price charged for it."""
+        if not any(counter in account.limits for account in accounts for counter in HELD):
+            return None
+        if ask.unseen:
+            return cls(1, 0, 0 if paid else MILLION, 0, output=1)
+        priced = [account for account in accounts if "usd" in account.limits]
+        # Of a model with no name, a layer further in may know the price.
+        costs = _dearest(ask, priced, any_tier) if priced and not paid and ask.model != Model() else (0, 0)
+        return cls(ask.input.tokens * ask.readings, ask.replies, *costs)
+
+    def amounts(self, cap: int) -> Amounts:
+        return {name: -(-(fixed + each * cap) // MILLION) for name, (fixed, each) in self._lines.items()}
+
+    def affordable(
+        self, accounts: Sequence[Account], set_aside: Callable[[Account, str], int]
+    ) -> tuple[float, Denial | None]:
+        """The highest cap that what is left pays for, and the limit that sets it. It may be negative."""
+        best: tuple[float, Denial | None] = math.inf, None
+        for account, counter in _enforced(accounts):
+            tally, (fixed, each) = account.tally, self._lines[counter]
+            left = account.limits[counter] - tally.used[counter] - set_aside(account, counter)
+            room = left * MILLION - fixed
+            cap = -1 if room < 0 else room // each if each else math.inf
+            if cap < best[0]:
+                best = cap, Denial(account, counter, account.limits[counter], tally.used[counter])
+        return best
+
+    def bounds_output(self, accounts: Sequence[Account]) -> bool:
+        return any(self._lines[counter][1] for _, counter in _enforced(accounts))
+
+    def leaves_room_for_another(self, accounts: Sequence[Account], useful: int) -> bool:
+        least = self.amounts(useful)
+        return all(a.limits[name] - a.tally.used[name] >= 2 * least[name] for a, name in _enforced(accounts))
+
+
+def _dearest(ask: Ask, priced: Sequence[Account], any_tier: bool) -> tuple[int, int]:
+    """The cost of the input and the rate of the output, by whichever model or tier may answer."""
+    (tokens, cache), last = ask.input, replies.last_to(ask.model)
+    models = [ask.model, *ask.fallbacks]
+    if last is not None and prices.rates(last.model, tokens):
+        # A deployment's own name may have no price, though the model behind it has.
+        models = [*(models if prices.rates(ask.model, tokens) else ask.fallbacks), last.model]
+    elif any_tier:
+        models.append(ask.model.varied(_DEAREST_TIER))
+    input_cost = output_rate = 0
+    for model in models:
+        rates = prices.rates(model, tokens) or _assumed(model, priced)
+        may_write = cache or "claude" not in model.name  # Other models cache unasked.
+        written = rates.cache_write_1h if cache == "1h" else rates.cache_write if may_write else 0
+        inward = max(rates.input, written, rates.input_audio if "input_audio" in ask.modalities else 0)
+        outward = [getattr(rates, name) for name in ask.modalities if name.startswith("output")]
+        input_cost = max(
+            input_cost, tokens * ask.readings * inward + rates.request + rates.fees_for(ask.fees)
+        )
+        output_rate = max(output_rate, rates.output, *outward)
+    if last is not None and last.markup > 1:
+        return math.ceil(input_cost * last.markup) + last.fee * MILLION, math.ceil(output_rate * last.markup)
+    return input_cost, output_rate
+
+
+def _assumed(model: Model, priced: Sequence[Account]) -> prices.Rates:
+    for account in priced:
+        if not account.shadow:
+            raise RuntimeError(
+                f"No price is known for the model {model.name!r}, so the usd limit of "
+                f"{account.policy.name!r} could not hold. Give its dollars for a million tokens: "
+                f'setup(prices={{{model.name!r}: {{"input_mtok": 3, "output_mtok": 15}}}})'
+            )
+    return prices.ASSUMED
+
+
+def _enforced(accounts: Sequence[Account]) -> Iterator[tuple[Account, str]]:
+    return ((a, counter) for a in accounts if not a.shadow for counter in HELD if counter in a.limits)

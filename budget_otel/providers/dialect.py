@@ -1,0 +1,194 @@
+"""What every wire format must do: describe a request, rewrite it, and read the usage of its reply."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, TypeAlias
+
+from budget_otel.models import last_answer
+from budget_otel.models.ask import Ask, Grant
+from budget_otel.models.spend import UNKNOWN, Model, Spend, number
+from budget_otel.values.recent import Recent
+
+Json: TypeAlias = dict[str, Any]
+
+#: In `changes`, the value of a field to leave out.
+DROP = object()
+
+_LOWER_CAPS = (8_192, 4_096, 2_048, 1_024)
+_ABOUT_THE_CAP = re.compile(r"max(imum)?.{0,24}(tokens|len)|context (length|size|window)", re.IGNORECASE)
+#: The optional fields that each server has rejected.
+_rejected: Recent[Model, frozenset[str]] = Recent(2_000)
+
+
+def obj(value: Any, *path: str) -> Json:
+    """The object at a path, or an empty one. An SDK passes on whatever its caller or its server gave it."""
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def objs(value: Any) -> list[Json]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def text(value: Any) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
+def nonzero(**counts: int) -> dict[str, int]:
+    return {name: n for name, n in counts.items() if n}
+
+
+@dataclass
+class Target:
+    """Where a request goes, and what is known of it beside its body."""
+
+    origin: str = ""
+    path: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    #: Whether it goes to a provider's host, or comes from a provider's SDK.
+    provider: bool = False
+    raw: bytes = b""
+    answer_tools: Collection[str] = ()
+
+    @property
+    def url(self) -> str:
+        return self.origin + self.path
+
+
+class Dialect:
+    """One request and its reply. It holds no policy."""
+
+    #: A stream's events are parsed only if they have one of these. In a JSON string a quote is escaped.
+    markers: tuple[bytes, ...] = (b'_tokens"',)
+    #: Whether the caller fetches the reply later, by a request that cannot be tied to this one.
+    detached = False
+    #: Set by `changes`: whether the reply must go through `shown`, and all of its events at that.
+    edits = edits_every_event = False
+    #: Set by `changes`: an error to answer with, which has the SDK send the request again in another form.
+    bounce: Json | None = None
+    #: Whether the usage that has been read is whole, and whether nothing more can come.
+    final = over = False
+
+    #: Matches the end of the path.
+    path: ClassVar[re.Pattern[str]]
+
+    def __init__(self, target: Target, body: Json) -> None:
+        self.target, self.body = target, body
+        #: What has been read of the reply, in the shape of one that is not streamed.
+        self.reply: Json = {}
+        #: The optional fields that `changes` added, and the cap that it gave a request that had none.
+        self._added: list[str] = []
+        self._added_cap = self._ceiling = 0
+
+    @classmethod
+    def speaks(cls, target: Target, body: Json) -> bool:
+        """Whether a request to its path has its shape."""
+        raise NotImplementedError
+
+    @classmethod
+    def wrote(cls, reply: Json) -> bool:
+        """Whether a reply or an event, whose request was not seen, has its shape."""
+        return False
+
+    def describe(self) -> Ask:
+        raise NotImplementedError
+
+    def changes(self, grant: Grant) -> Json:
+        """The top-level fields to replace."""
+        return {}
+
+    def take(self, event: Json) -> None:
+        """Read one event of a stream."""
+
+    def take_end(self) -> None:
+        """A stream has ended."""
+
+    def take_whole(self, reply: Json) -> None:
+        self.reply, self.final, self.over = reply, True, True
+
+    def shown(self, event: Json) -> Json | None:
+        """An event, or a whole reply, as the caller gets it."""
+        return event
+
+    def spend(self) -> Spend | None:
+        """The usage that has been reported so far."""
+        raise NotImplementedError
+
+    def replays(self, failed: "Dialect") -> bool:
+        """Whether this is an SDK's other form of a request that was rejected."""
+        return False
+
+    @cached_property
+    def ask(self) -> Ask:
+        return self.describe()
+
+    def rewritten(self, grant: Grant) -> Json | None:
+        """The body to send, if it must differ."""
+        self._added, self._added_cap, self.edits = [], 0, False
+        if grant.cap is not None and self.ask.cap is None:
+            self._added_cap = min(grant.cap, self._ceiling or grant.cap)
+            grant = grant._replace(cap=self._added_cap)
+        changes = self.changes(grant)
+        if all(self.body.get(name, DROP) == value for name, value in changes.items()):
+            return None
+        return {name: value for name, value in (self.body | changes).items() if value is not DROP}
+
+    @property
+    def guessed(self) -> bool:
+        """Whether the rewrite has something in it that this server may not take."""
+        return bool(self._added or self._added_cap)
+
+    def corrected(self, error: str) -> bool:
+        """Learn from a rejection. Returns whether another rewrite may do better."""
+        if unknown := [name for name in self._added if self._blames(error, name)]:
+            _rejected.put(self.ask.model, self._rejects.union(unknown))
+            return True
+        if _ABOUT_THE_CAP.search(error) and (lower := [n for n in _LOWER_CAPS if n < self._added_cap]):
+            self._ceiling = lower[0]
+            return True
+        return False
+
+    def _blames(self, error: str, name: str) -> bool:
+        return name in error
+
+    @property
+    def _rejects(self) -> frozenset[str]:
+        return _rejected.get(self.ask.model) or frozenset()
+
+    def _optional(self, name: str, value: object) -> Json:
+        """A change that some servers reject. It is tried until this one does."""
+        if name in self._rejects:
+            return {}
+        self._added.append(name)
+        return {name: value}
+
+    def _model_name(self) -> str:
+        return str(self.body.get("model") or UNKNOWN)
+
+    def _tools(self) -> Sequence[str]:
+        """The names of the tools that the caller runs."""
+        return ()
+
+    @cached_property
+    def _answer_tools(self) -> list[str]:
+        given = {*self.target.answer_tools, *last_answer.ANSWER_TOOLS}
+        return [name for name in self._tools() if name in given]
+
+    def _offer_tools(self, ask: Ask, *, free: bool, must_call: bool) -> Ask:
+        """The model is `free` to call any tool or none, or `must_call` one of its own choice, or neither."""
+        tools = self._tools()
+        ask.has_tools = len(tools) > len(self._answer_tools)
+        ask.may_call_tools = ask.has_tools and (free or (must_call and len(tools) > 1))
+        return ask
+
+    @property
+    def _words(self) -> str:
+        return last_answer.words(self._answer_tools)
+
+
+def lowered(given: Any, cap: int) -> int:
+    """A cap of the caller's, no higher than this one."""
+    return min(number(given) or cap, cap)

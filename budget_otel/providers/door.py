@@ -1,0 +1,155 @@
+"""Every request that a transport sees in a run comes here. Those that are not for a model go straight on."""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from opentelemetry.context import Context, attach, create_key, detach, get_current, set_value
+
+from budget_otel.call import PRICED
+from budget_otel.models.attempt import outside_any_run
+from budget_otel.models.request import ADAPTER, adapter_in
+from budget_otel.models.worst_case import HELD
+from budget_otel.providers import endpoints
+from budget_otel.providers.dialect import Dialect, Target
+from budget_otel.providers.exchange import Exchange, changed
+from budget_otel.providers.wire import Changed, Wire
+from budget_otel.runs import settings
+from budget_otel.runs.context import MEMBER, inbound_id, look_up, model_accounts, run_in, without_run_id
+from budget_otel.runs.run import RUN, Run
+from budget_otel.values.refusals import mistake
+
+#: The path of the request that is being sent. One library may hand it to another, as httpx does to aiohttp.
+_SENDING = create_key("budget_otel.sending")
+_RUN_ID = re.compile(rf"(^|,)\s*{re.escape(MEMBER)}\s*=[^,]*")
+#: The errors that SDKs let through. Any other they wrap, and retry.
+_SDK_ERRORS = {"anthropic": "AnthropicError", "openai": "OpenAIError"}
+
+
+def is_watching() -> bool:
+    """Whether the hooks have anything to do in this context."""
+    context = get_current()
+    return (
+        bool(context)
+        and (settings.active.intercept or ADAPTER in context)
+        and (RUN in context or inbound_id(context) is not None)
+    )
+
+
+def send(wire: Wire, *, budgeted: bool = False) -> Any:
+    if (target := _target(wire)) is None:
+        return wire.untouched()
+    if _must_buffer(wire, target):
+        wire.buffer()
+    with _leaving(wire, target, budgeted) as way:
+        if way is None:
+            return wire.untouched()
+        return wire.deliver(way.send() if isinstance(way, Exchange) else wire.send(way))
+
+
+async def send_async(wire: Wire, *, budgeted: bool = False) -> Any:
+    if (target := _target(wire)) is None:
+        return await wire.untouched()
+    if _must_buffer(wire, target):
+        await wire.buffer()
+    await look_up(get_current())
+    with _leaving(wire, target, budgeted) as way:
+        if way is None:
+            return await wire.untouched()
+        return await wire.deliver(await (way.send_async() if isinstance(way, Exchange) else wire.send(way)))
+
+
+def check_socket(origin: str, path: str, headers: Mapping[str, str]) -> None:
+    """No dialect reads a WebSocket."""
+    context, spends = get_current(), endpoints.unmeterable(path, socket=True)
+    if spends and endpoints.is_provider(origin, headers) and (run := run_in(context)):
+        _reject_if_limited(run, context, f"A WebSocket to {path}", spends)
+
+
+def _target(wire: Wire) -> Target | None:
+    """`None` for a request that is plainly not for a provider."""
+    provider = endpoints.is_provider(wire.origin, wire.headers)
+    if not (provider or (wire.method == "POST" and endpoints.dialects_at(wire.path))):
+        return None
+    context = get_current()
+    if context.get(_SENDING) == wire.path:
+        return None
+    return Target(wire.origin, wire.path, wire.headers, provider, b"", adapter_in(context).answer_tools)
+
+
+@contextmanager
+def _leaving(wire: Wire, target: Target, budgeted: bool) -> Iterator[Exchange | Changed | None]:
+    """Yields the way to send a request: as a model's, with other headers, or as it is."""
+    dialect, spends = _recognise(wire, target)
+    if dialect is None and not target.provider:
+        yield None
+        return
+    # The run's id lets its bearer spend the run. It may be in the headers, or be put there further down.
+    context, baggage = get_current(), wire.headers.get("baggage", "")
+    headers = {"baggage": _RUN_ID.sub("", baggage).strip(", ")} if MEMBER in baggage else {}
+    outbound = set_value(_SENDING, wire.path, without_run_id(context))
+    run, mixins = run_in(context) if dialect or spends else None, _mixins(wire)
+    try:
+        if run is not None and dialect is not None:
+            yield Exchange(wire, dialect, run, set_value(RUN, run, outbound), headers, mixins)
+            return
+        if run is not None and spends is not None:
+            _reject_if_limited(run, context, wire.path, spends)
+        elif budgeted and (dialect or spends):
+            outside_any_run()
+        token = attach(outbound)
+        try:
+            yield changed(wire, headers) if headers else None
+        finally:
+            detach(token)
+    except RuntimeError as error:
+        if type(error) is RuntimeError and mixins:
+            raise mistake(str(error), *mixins) from error
+        raise
+
+
+def _must_buffer(wire: Wire, target: Target) -> bool:
+    """A body that is streamed is read only if it can be nothing but a model request."""
+    return (
+        wire.method == "POST"
+        and bool(endpoints.dialects_at(wire.path))
+        and wire.body() is None
+        and (target.provider or endpoints.is_unmistakable(wire.path))
+        and "json" in wire.headers.get("content-type", "json")
+    )
+
+
+def _recognise(wire: Wire, target: Target) -> tuple[Dialect | None, str | None]:
+    """The dialect of a model request, or else what a request that cannot be metered spends."""
+    if wire.method != "POST":
+        upgrades = wire.headers.get("upgrade", "").lower() == "websocket"
+        return None, endpoints.unmeterable(wire.path, socket=True) if upgrades else None
+    if endpoints.dialects_at(wire.path):
+        target.raw = wire.body() or b""
+        if "content-encoding" in wire.headers and (target.provider or endpoints.is_unmistakable(wire.path)):
+            return None, "tokens"
+        if dialect := endpoints.dialect_for(target):
+            return dialect, None
+    return None, endpoints.unmeterable(wire.path) if target.provider else None
+
+
+def _reject_if_limited(run: Run, context: Context, what: str, spends: str) -> None:
+    bounded = (*HELD, "model_calls") if spends == "tokens" else ("usd",)
+    for account in () if context.get(PRICED) else model_accounts(run, context):
+        if not account.shadow and any(counter in account.limits for counter in bounded):
+            raise RuntimeError(
+                f"{what} cannot be metered, so the limits of {account.policy.name!r} could not hold. "
+                "Make the request in a tool with a fixed price: @traced_budget(usd=...)."
+            )
+    if not context.get(PRICED):
+        run._meter.unmetered()
+
+
+def _mixins(wire: Wire) -> list[type[Exception]]:
+    if "x-stainless-lang" not in wire.headers:
+        return []
+    sdk = "anthropic" if "anthropic-version" in wire.headers or "/invoke" in wire.path else "openai"
+    error = getattr(sys.modules.get(sdk), _SDK_ERRORS[sdk], None)
+    return [error] if error else []

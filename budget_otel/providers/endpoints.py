@@ -1,0 +1,95 @@
+"""Tells model requests, and other requests that cost money, from all the rest."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from budget_otel.providers import hosts
+from budget_otel.providers.bedrock import Converse, Invoke
+from budget_otel.providers.chat import Chat
+from budget_otel.providers.dialect import Dialect, Json, Target
+from budget_otel.providers.gemini import Gemini, GeminiEmbeddings
+from budget_otel.providers.messages import Messages
+from budget_otel.providers.openai_family import Embeddings
+from budget_otel.providers.responses import Responses
+
+#: Where two share a path, the more particular comes first.
+_DIALECTS = (Messages, Converse, Chat, Invoke, Responses, Embeddings, Gemini, GeminiEmbeddings)
+#: Paths that no other service has.
+_UNMISTAKABLE = re.compile(r"/chat/completions/?$|:(g|streamG)enerateContent$|/model/.+/converse(-stream)?$")
+
+#: Paid endpoints whose cost no reply tells: those that run a model on tokens, and those that cost only money.
+_SPENDS_TOKENS = re.compile(
+    r"""(/batches | /runs(/[^/]+/submit_tool_outputs)? | /fine_tuning/(jobs(/[^/]+/resume)?|alpha/graders/run)
+    | /(agents/|chatkit/|live/|v1/)sessions(/[^/]+/(events|accept|fork))?
+    | /agents/automations/[^/]+/invocations
+    | /realtime(/calls(/[^/]+/accept)?|/\w*sessions|(/translations)?/client_secrets) | /decisions
+    | /v1/(complete|dreams|deployments/[^/]+/run) | /(agents|fim)/completions
+    | :(batchGenerateContent|asyncBatchEmbedContent|generateAnswer|\w*[qQ]uery) | /interactions
+    | /(cachedContents|tunedModels|tuningJobs|batchPredictionJobs)
+    | /model-invocation-job | /agentAliases/.+/text | /flows/[^/]+/aliases/[^/]+(/executions)?
+    | /retrieveAndGenerate(Stream)? | /agenticRetrieveStream | /invoke-with-bidirectional-stream
+    )/?$""",
+    re.VERBOSE,
+)
+_SPENDS_MONEY = re.compile(
+    r"""(/images/\w+ | /audio/(speech|transcriptions|translations) | /videos(/edits|/extensions|/[^/]+/remix)?
+    | /containers | /(rerank|ocr|async-invoke) | /model/.+/invoke(-with-response-stream)?
+    | (?<!count-tokens):(predict|predictLongRunning|rawPredict|streamRawPredict) | /guardrail/.+/apply
+    )/?$""",
+    re.VERBOSE,
+)
+_SOCKETS = re.compile(
+    r"/(responses|realtime(/translations)?|live(/sessions.*)?)/?$|BidiGenerate(Content|Music)"
+)
+_SDK_AGENTS = re.compile(r"google-genai-sdk|OpenAI/|Anthropic\w*/|litellm/")
+_AWS_MODELS = re.compile(r"/(bedrock[\w-]*|aws-external-anthropic)/aws4_request")
+
+
+@lru_cache(maxsize=1024)
+def dialects_at(path: str) -> tuple[type[Dialect], ...]:
+    return tuple(kind for kind in _DIALECTS if kind.path.search(path))
+
+
+def is_provider(origin: str, headers: Mapping[str, str]) -> bool:
+    """Whether a request goes to a provider's host, or comes from a provider's SDK."""
+    return bool(
+        hosts.provider_at(origin)
+        or "anthropic-version" in headers
+        or "x-goog-api-key" in headers
+        or "x-stainless-lang" in headers
+        or _SDK_AGENTS.search(headers.get("user-agent", ""))
+        or is_aws_model_service(headers.get("authorization", ""))
+    )
+
+
+def is_aws_model_service(authorization: str) -> bool:
+    return bool(_AWS_MODELS.search(authorization))
+
+
+def is_unmistakable(path: str) -> bool:
+    return bool(_UNMISTAKABLE.search(path))
+
+
+def dialect_for(target: Target) -> Dialect | None:
+    """The dialect of a request, by its path and the shape of its body."""
+    try:
+        body: Any = json.loads(target.raw) if target.raw[:64].lstrip().startswith(b"{") else None
+    except ValueError:
+        return None
+    kinds = dialects_at(target.path) if isinstance(body, dict) else ()
+    return next((kind(target, body) for kind in kinds if kind.speaks(target, body)), None)
+
+
+def dialect_of_reply(reply: Json) -> Dialect | None:
+    """The dialect of a reply or an event whose request was not seen."""
+    return next((kind(Target(), {}) for kind in _DIALECTS if kind.wrote(reply)), None)
+
+
+def unmeterable(path: str, *, socket: bool = False) -> str | None:
+    """What a request to a provider spends unseen: "tokens", "usd", or `None` if it is free."""
+    if socket:
+        return "tokens" if _SOCKETS.search(path) else None
+    return "tokens" if _SPENDS_TOKENS.search(path) else "usd" if _SPENDS_MONEY.search(path) else None

@@ -1,0 +1,196 @@
+"""One model request on the wire: admit it, rewrite it, send it, and follow its reply."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from time import monotonic
+from typing import Any
+
+from opentelemetry.context import Context, attach, detach
+
+from budget_otel.models.attempt import Attempt
+from budget_otel.models.request import Request
+from budget_otel.providers import signing
+from budget_otel.providers.dialect import Dialect, Json
+from budget_otel.providers.reader import Reader
+from budget_otel.providers.tee import Tee
+from budget_otel.providers.wire import Changed, Wire
+from budget_otel.runs.run import Run
+from budget_otel.values.refusals import BudgetExceeded
+
+_WORTH_RETRYING = (408, 409, 429)
+_MAX_TRIES = 10
+#: An SDK sleeps before a retry for as long as the provider asks, or for up to this many seconds.
+_LONGEST_BACKOFF = 8
+
+
+class ErrorStatus(Exception):
+    """The provider answered with an error status."""
+
+    def __init__(self, status_code: int) -> None:
+        self.status_code = status_code
+
+
+class _Sent:
+    """What the next request of a task or thread needs, to tell whether it is this one again."""
+
+    def __init__(self, run_id: str, request: Request, tries: int) -> None:
+        self.run_id, self.request, self.tries = run_id, request, tries
+        self.refusal: BudgetExceeded | None = None
+        #: Set if it failed: its dialect, and whether the same request might yet succeed.
+        self.failed: Dialect | None = None
+        self.transient = False
+
+
+_last_sent: ContextVar[_Sent | None] = ContextVar("budget_otel.last_sent", default=None)
+
+
+class Exchange:
+    def __init__(
+        self,
+        wire: Wire,
+        dialect: Dialect,
+        run: Run,
+        context: Context,
+        headers: Mapping[str, str],
+        mixins: Sequence[type[Exception]],
+    ) -> None:
+        self._wire, self._dialect, self._headers = wire, dialect, headers
+        self._frozen = bool(signing.signed_headers(wire.headers)) and signing.signer_of(wire.headers) is None
+        if self._frozen:
+            ask = dialect.ask
+            ask.can_clamp = ask.may_call_tools = ask.open_tier = False
+        earlier = self._retried(run)
+        self.attempt = Attempt(
+            run, context, dialect.ask, retried=earlier.request if earlier else None, mixins=mixins
+        )
+        self._sent = _Sent(run.id, self.attempt.request, earlier.tries + 1 if earlier else 1)
+        _last_sent.set(self._sent)
+
+    def _retried(self, run: Run) -> _Sent | None:
+        """The request that this one is a retry or a replay of."""
+        last, headers = _last_sent.get(), self._wire.headers
+        if last is None or last.run_id != run.id:
+            return None
+        count, aws = headers.get("x-stainless-retry-count"), headers.get("amz-sdk-request")
+        if count not in (None, "0") or (aws is not None and aws.partition(";")[0] != "attempt=1"):
+            if last.refusal is not None:  # This SDK took the refusal for a fault of the network.
+                raise last.refusal
+            return last
+        failed, last.failed = last.failed, None
+        if failed is None or last.tries >= _MAX_TRIES or failed.ask.model != self._dialect.ask.model:
+            return None
+        unmarked = count is None and aws is None and failed.target.raw == self._dialect.target.raw
+        return last if (unmarked and last.transient) or self._dialect.replays(failed) else None
+
+    def send(self) -> Any:
+        wire = self._wire
+        with self._failing():
+            self.attempt.start()
+            with self._inside():
+                while (request := self._prepared()) is not None:
+                    response = wire.send(request)
+                    if not (self._may_correct(response) and self._corrected(wire.error_body(response))):
+                        return self._answered(response)
+        return self._bounced()
+
+    async def send_async(self) -> Any:
+        wire, in_time = self._wire, self.attempt.in_time
+        with self._failing():
+            await self.attempt.start_async()
+            with self._inside():
+                while (request := self._prepared()) is not None:
+                    response = await in_time(wire.send(request))
+                    if not (
+                        self._may_correct(response)
+                        and self._corrected(await in_time(wire.error_body(response)))
+                    ):
+                        return self._answered(response)
+        return self._bounced()
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        token = attach(self.attempt.context)
+        try:
+            yield
+        except Exception as error:
+            self.attempt.check_time(error)
+            raise
+        finally:
+            detach(token)
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, BudgetExceeded):
+                self._sent.refusal = error
+            self._failed(error, transient=self.attempt.admitted and isinstance(error, Exception))
+            raise
+
+    def _failed(self, error: BaseException, *, transient: bool) -> None:
+        self._sent.failed, self._sent.transient = self._dialect, transient
+        self.attempt.finish(error)
+
+    def _prepared(self) -> Changed | None:
+        """`None` if the SDK must send it again in another form."""
+        body = None if self._frozen else self._dialect.rewritten(self.attempt.grant)
+        if self._dialect.bounce is not None and self._wire.bounced is not None:
+            return None
+        deadline = self.attempt.deadline()
+        left = None if deadline is None else max(deadline - monotonic(), 0.001)
+        return changed(self._wire, self._headers, body)._replace(timeout=left)
+
+    def _bounced(self) -> Any:
+        assert self._wire.bounced is not None
+        self._sent.failed = self._dialect
+        self.attempt.report(None)
+        self.attempt.finish(None)
+        return self._wire.bounced(json.dumps(self._dialect.bounce).encode())
+
+    def _may_correct(self, response: Any) -> bool:
+        return self._dialect.guessed and self._wire.status(response) in (400, 422)
+
+    def _corrected(self, error: bytes) -> bool:
+        return self._dialect.corrected(error.decode(errors="replace"))
+
+    def _answered(self, response: Any) -> Any:
+        status = self._wire.status(response)
+        if 200 <= status < 300:
+            return self._wire.followed(response, Tee(self.attempt, Reader(self._dialect, response.headers)))
+        self._hurry_retry(response.headers)
+        self.attempt.report(None)
+        # The library follows a redirect with the same request.
+        self._failed(ErrorStatus(status), transient=status in _WORTH_RETRYING or not 400 <= status < 500)
+        return response
+
+    def _hurry_retry(self, headers: Any) -> None:
+        """Keep an SDK from sleeping past the deadline before it tries again."""
+        if (deadline := self.attempt.deadline()) is not None and "x-stainless-lang" in self._wire.headers:
+            left = max(deadline - monotonic(), 0.001)
+            try:
+                asked = float(headers.get("retry-after-ms", 0)) / 1000 or float(headers.get("retry-after", 0))
+            except ValueError:
+                asked = left
+            if (asked >= left or (not asked and left < _LONGEST_BACKOFF)) and hasattr(headers, "__setitem__"):
+                headers["retry-after-ms"] = f"{min(asked or 1, left) * 1000 + 1:.0f}"
+
+
+def changed(wire: Wire, headers: Mapping[str, str], body: Json | None = None) -> Changed:
+    """A request with these headers and this body, signed anew if its signature covers them."""
+    content = None if body is None else json.dumps(body, separators=(",", ":")).encode()
+    if content is not None:
+        headers = {**headers, "content-length": str(len(content)), "transfer-encoding": ""}
+    signed = signing.signed_headers(wire.headers) if headers else ()
+    if signed and (content is not None or "baggage" in signed):
+        if (signer := signing.signer_of(wire.headers)) is None:
+            return Changed()
+        sent = {
+            name: value
+            for name in (*signed, "authorization")
+            if (value := headers.get(name, wire.headers.get(name)))
+        }
+        headers = {**headers, **signer.headers(sent, content or wire.body() or b"")}
+    return Changed(content, headers)

@@ -1,0 +1,104 @@
+"""The wrappers that we put on other libraries, and their undoing."""
+
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import wrapt
+
+from budget_otel.runs import settings
+
+_lock = threading.RLock()
+_groups: list["Patches"] = []
+
+
+class Patches:
+    """Wrappers that go on and come off together. Each waits until its library is imported."""
+
+    def __init__(self, *, with_runs: bool = False, needed: Callable[[], bool] = lambda: False) -> None:
+        """`with_runs` puts them on when any run opens. While they are `needed`, `shutdown` leaves them."""
+        self.on, self.with_runs, self.needed = False, with_runs, needed
+        self._wanted = False
+        self._wrappers: dict[tuple[Any, str], Any] = {}
+        self._handles: dict[tuple[Any, str], Any] = {}
+        self._waiting: set[tuple[Any, str]] = set()
+        _groups.append(self)
+
+    def add(self, owner: str | type, name: str, wrapper: Any) -> None:
+        """`owner` is a class, or a module's name. `wrapper` is as `wrapt` takes one."""
+        if (owner, name) not in self._wrappers:
+            self._wrappers[owner, name] = wrapper
+            if self._wanted:
+                self._put_on((owner, name))
+
+    def apply(self) -> None:
+        if not self.on:
+            self._wanted = True
+            for target in list(self._wrappers):
+                self._put_on(target)
+            self.on = True
+
+    def _put_on(self, target: tuple[Any, str]) -> None:
+        if not isinstance(target[0], str) or target[0] in sys.modules:
+            self._wrap(target)
+        elif target not in self._waiting:
+            self._waiting.add(target)
+            wrapt.register_post_import_hook(partial(self._wrap, target), target[0])
+
+    def _wrap(self, target: tuple[Any, str], module: object = None) -> None:
+        owner, name = target
+        if isinstance(owner, str):
+            owner = module or importlib.import_module(owner)  # Another thread may be half way through it.
+        with _lock:
+            self._waiting.discard(target)
+            if self._wanted and target not in self._handles:
+                self._handles[target] = wrapt.wrap_function_wrapper(owner, name, self._wrappers[target])
+
+    def remove(self) -> None:
+        with _lock:
+            self.on = self._wanted = False
+            for target, handle in list(self._handles.items()):
+                try:
+                    wrapt.unwrap_object(*target, handle, missing_ok=True)
+                except wrapt.WrapperNotOutermostError:
+                    continue  # Another library's patch lies over ours, and calls it.
+                del self._handles[target]
+
+
+transports, signing = Patches(), Patches()
+
+
+def intercept(*, for_adapter: bool = False) -> None:
+    """Hook the transports. With interception off only an adapter does, for its own requests."""
+    if not transports.on and (for_adapter or settings.active.intercept):
+        signing.apply()
+        transports.apply()
+
+
+def for_runs() -> None:
+    for group in _groups:
+        if group.with_runs and not group.on:
+            group.apply()
+
+
+def applied() -> list[Patches]:
+    return [group for group in _groups if group.on]
+
+
+def remove_all() -> None:
+    for group in _groups:
+        if not group.needed():
+            group.remove()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
