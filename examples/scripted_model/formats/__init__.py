@@ -1,0 +1,1 @@
+"""One class for each wire format. An instance is one request."""
