@@ -28,7 +28,7 @@ from budget_otel.stores.account import Denial, refuses
 from budget_otel.stores.waiting import in_thread, on_event_loop
 from budget_otel.telemetry import metrics, spans
 from budget_otel.values import names
-from budget_otel.values.refusals import BudgetExceeded
+from budget_otel.values.refusals import BudgetExceeded, Mistake
 from budget_otel.values.usage import plain
 
 _NEVER_SENT = {
@@ -50,7 +50,7 @@ _NEVER_SENT = {
 def outside_any_run() -> None:
     """Called for a request that would spend, but has no run to answer to."""
     if settings.active.require_run:
-        raise RuntimeError(
+        raise Mistake(
             'A model was called outside any run. Open one around the work: `with Budget("request").run():`'
         )
     metrics.add(metrics.active.families.unscoped)
@@ -213,10 +213,12 @@ class Attempt(Call):
     def report(self, spend: Spend | None, *, metered: bool = True) -> None:
         """Charge the usage, or with `None` nothing, and release the hold. Only the first report counts."""
         cost = self.charge.settle(spend, metered=metered, label=self.request.name)
-        if spend is None or cost is None:
+        if cost is None:
             return
         ask, cap = self.ask, self.grant.cap
-        receipts.keep(self.run, receipts.GATE, ask.model, spend, cost)
+        receipts.keep(self.run, receipts.GATE, ask.model, spend or Spend(), cost)
+        if spend is None:
+            return
         if spend.id:
             size = next((step for step in reversed(spend.steps) if step.model is None), spend)
             estimate.remember(spend.id, estimate.Thread(size.input + size.output, ask.has_tools))
@@ -236,7 +238,7 @@ class Attempt(Call):
                 self.report(self.filled_in(None, False, int)[0] if spent else None, metered=not spent)
             self.run._meter.timed(self.key, monotonic() - self.started)
         else:
-            self.charge.settle(None)  # It may have been cancelled just as it got its hold.
+            self.report(None)  # It may have been cancelled just as it got its hold.
         self._close(error)
 
     def hand_over(self, error: BaseException | None) -> None:

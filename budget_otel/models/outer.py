@@ -46,7 +46,7 @@ class OuterCall(Activity):
 
     def _make_offer(self, attempt: Attempt) -> None:
         attempt.request.span = attempt.span
-        self._offer = Offer(attempt.request, lambda: attempt.report(None))
+        self._offer = Offer(attempt.request, lambda: attempt.charge.settle(None))
         self.context = set_value(OFFER, self._offer, attempt.context)
 
     def deadline(self) -> float | None:

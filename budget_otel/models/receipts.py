@@ -47,6 +47,20 @@ def find(run: Run, reporter: str, model: Model, spend: Spend, since: int = 0) ->
     return found
 
 
+def covers(run: Run, reporter: str, model: Model, since: int) -> bool:
+    """Whether a gate saw a request to this model after `since`, which this reporter has yet to speak of."""
+    for each in _receipts.get(run, deque()).copy():
+        if (
+            each.time >= since
+            and GATE in each.reporters
+            and reporter not in each.reporters
+            and each.model.could_be(model)
+        ):
+            each.reporters.add(reporter)
+            return True
+    return False
+
+
 def _agree(receipt: Receipt, model: Model, spend: Spend) -> bool:
     seen = receipt.spend
     if (

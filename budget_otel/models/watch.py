@@ -93,6 +93,8 @@ class Watch:
             return True
         if (whole or spend.id) and receipts.find(self.run, self.layer, model, spend, self.began):
             return True
+        if not whole and receipts.covers(self.run, self.layer, model, self.began):
+            return True  # Some instrumentors start a span, dated back, only when the request has failed.
         outer, embedding = self._outer, bool(read.embeds(self.attributes))
         if not whole and outer is not None and outer.encloses[embedding] <= 1 and outer.is_open():
             outer.encloses[embedding], outer.followed = 0, False  # It may know more than this one does.

@@ -8,6 +8,7 @@ from budget_otel.models.ask import Ask
 from budget_otel.models.prices import MILLION
 from budget_otel.models.spend import Model
 from budget_otel.stores.account import Account, Denial
+from budget_otel.values.refusals import Mistake
 from budget_otel.values.usage import TOKEN_COUNTERS, Amounts
 
 HELD = (*TOKEN_COUNTERS, "usd")
@@ -75,7 +76,9 @@ def _dearest(ask: Ask, priced: Sequence[Account], any_tier: bool) -> tuple[int, 
     input_cost = output_rate = 0
     for model in models:
         rates = prices.rates(model, tokens) or _assumed(model, priced)
-        may_write = cache or "claude" not in model.name  # Other models cache unasked.
+        may_write = cache or not (
+            "claude" in model.name or model.provider == "anthropic"
+        )  # Other models cache unasked.
         written = rates.cache_write_1h if cache == "1h" else rates.cache_write if may_write else 0
         inward = max(rates.input, written, rates.input_audio if "input_audio" in ask.modalities else 0)
         outward = [getattr(rates, name) for name in ask.modalities if name.startswith("output")]
@@ -91,7 +94,7 @@ def _dearest(ask: Ask, priced: Sequence[Account], any_tier: bool) -> tuple[int, 
 def _assumed(model: Model, priced: Sequence[Account]) -> prices.Rates:
     for account in priced:
         if not account.shadow:
-            raise RuntimeError(
+            raise Mistake(
                 f"No price is known for the model {model.name!r}, so the usd limit of "
                 f"{account.policy.name!r} could not hold. Give its dollars for a million tokens: "
                 f'setup(prices={{{model.name!r}: {{"input_mtok": 3, "output_mtok": 15}}}})'

@@ -19,7 +19,7 @@ _NO_SUCH_FIELD = re.compile(
 
 
 class Chat(OpenAIDialect):
-    path = re.compile(r"(/completions|/invoke|/invoke-with-response-stream|:(r|streamR)awPredict)/?$")
+    path = re.compile(r"(/completions|/model/.+/invoke(-with-response-stream)?|:(r|streamR)awPredict)/?$")
     markers = (b'_tokens"', b'"length"')
 
     _truncated = False

@@ -1,5 +1,6 @@
 """What every wire format must do: describe a request, rewrite it, and read the usage of its reply."""
 
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,6 +36,11 @@ def objs(value: Any) -> list[Json]:
 
 def text(value: Any) -> str | None:
     return value if isinstance(value, str) and value else None
+
+
+def encoded(value: object) -> bytes:
+    """A lone surrogate has no UTF-8, and is left as the escape that it came in."""
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode("utf-8", "backslashreplace")
 
 
 def nonzero(**counts: int) -> dict[str, int]:

@@ -1,7 +1,6 @@
 """Every request that a transport sees in a run comes here. Those that are not for a model go straight on."""
 
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -19,13 +18,11 @@ from budget_otel.providers.wire import Changed, Wire
 from budget_otel.runs import settings
 from budget_otel.runs.context import MEMBER, inbound_id, look_up, model_accounts, run_in, without_run_id
 from budget_otel.runs.run import RUN, Run
-from budget_otel.values.refusals import mistake
+from budget_otel.values.refusals import Mistake
 
 #: The path of the request that is being sent. One library may hand it to another, as httpx does to aiohttp.
 _SENDING = create_key("budget_otel.sending")
 _RUN_ID = re.compile(rf"(^|,)\s*{re.escape(MEMBER)}\s*=[^,]*")
-#: The errors that SDKs let through. Any other they wrap, and retry.
-_SDK_ERRORS = {"anthropic": "AnthropicError", "openai": "OpenAIError"}
 
 
 def is_watching() -> bool:
@@ -90,7 +87,7 @@ def _leaving(wire: Wire, target: Target, budgeted: bool) -> Iterator[Exchange | 
     context, baggage = get_current(), wire.headers.get("baggage", "")
     headers = {"baggage": _RUN_ID.sub("", baggage).strip(", ")} if MEMBER in baggage else {}
     outbound = set_value(_SENDING, wire.path, without_run_id(context))
-    run, mixins = run_in(context) if dialect or spends else None, _mixins(wire)
+    run, mixins = run_in(context) if dialect or spends else None, endpoints.sdk_errors(wire.headers)
     try:
         if run is not None and dialect is not None:
             yield Exchange(wire, dialect, run, set_value(RUN, run, outbound), headers, mixins)
@@ -104,10 +101,8 @@ def _leaving(wire: Wire, target: Target, budgeted: bool) -> Iterator[Exchange | 
             yield changed(wire, headers) if headers else None
         finally:
             detach(token)
-    except RuntimeError as error:
-        if type(error) is RuntimeError and mixins:
-            raise mistake(str(error), *mixins) from error
-        raise
+    except Mistake as mistake:
+        raise mistake.also(*mixins).with_traceback(mistake.__traceback__) from None
 
 
 def _must_buffer(wire: Wire, target: Target) -> bool:
@@ -139,17 +134,9 @@ def _reject_if_limited(run: Run, context: Context, what: str, spends: str) -> No
     bounded = (*HELD, "model_calls") if spends == "tokens" else ("usd",)
     for account in () if context.get(PRICED) else model_accounts(run, context):
         if not account.shadow and any(counter in account.limits for counter in bounded):
-            raise RuntimeError(
+            raise Mistake(
                 f"{what} cannot be metered, so the limits of {account.policy.name!r} could not hold. "
                 "Make the request in a tool with a fixed price: @traced_budget(usd=...)."
             )
     if not context.get(PRICED):
         run._meter.unmetered()
-
-
-def _mixins(wire: Wire) -> list[type[Exception]]:
-    if "x-stainless-lang" not in wire.headers:
-        return []
-    sdk = "anthropic" if "anthropic-version" in wire.headers or "/invoke" in wire.path else "openai"
-    error = getattr(sys.modules.get(sdk), _SDK_ERRORS[sdk], None)
-    return [error] if error else []

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -27,7 +28,8 @@ _SPENDS_TOKENS = re.compile(
     | /agents/automations/[^/]+/invocations
     | /realtime(/calls(/[^/]+/accept)?|/\w*sessions|(/translations)?/client_secrets) | /decisions
     | /v1/(complete|dreams|deployments/[^/]+/run) | /(agents|fim)/completions
-    | :(batchGenerateContent|asyncBatchEmbedContent|generateAnswer|\w*[qQ]uery) | /interactions
+    | :(batchGenerateContent|asyncBatchEmbedContent|generateAnswer) | /interactions
+    | /reasoningEngines/[^/]+:(query|streamQuery)
     | /(cachedContents|tunedModels|tuningJobs|batchPredictionJobs)
     | /model-invocation-job | /agentAliases/.+/text | /flows/[^/]+/aliases/[^/]+(/executions)?
     | /retrieveAndGenerate(Stream)? | /agenticRetrieveStream | /invoke-with-bidirectional-stream
@@ -37,7 +39,8 @@ _SPENDS_TOKENS = re.compile(
 _SPENDS_MONEY = re.compile(
     r"""(/images/\w+ | /audio/(speech|transcriptions|translations) | /videos(/edits|/extensions|/[^/]+/remix)?
     | /containers | /(rerank|ocr|async-invoke) | /model/.+/invoke(-with-response-stream)?
-    | (?<!count-tokens):(predict|predictLongRunning|rawPredict|streamRawPredict) | /guardrail/.+/apply
+    | /models/[^/]+(?<!count-tokens):(predict|predictLongRunning|rawPredict|streamRawPredict)
+    | /guardrail/.+/apply
     )/?$""",
     re.VERBOSE,
 )
@@ -45,6 +48,7 @@ _SOCKETS = re.compile(
     r"/(responses|realtime(/translations)?|live(/sessions.*)?)/?$|BidiGenerate(Content|Music)"
 )
 _SDK_AGENTS = re.compile(r"google-genai-sdk|OpenAI/|Anthropic\w*/|litellm/")
+_SDK_ERRORS = {"anthropic": "AnthropicError", "openai": "OpenAIError"}
 _AWS_MODELS = re.compile(r"/(bedrock[\w-]*|aws-external-anthropic)/aws4_request")
 
 
@@ -58,11 +62,20 @@ def is_provider(origin: str, headers: Mapping[str, str]) -> bool:
     return bool(
         hosts.provider_at(origin)
         or "anthropic-version" in headers
-        or "x-goog-api-key" in headers
-        or "x-stainless-lang" in headers
+        or sdk_errors(headers)
         or _SDK_AGENTS.search(headers.get("user-agent", ""))
         or is_aws_model_service(headers.get("authorization", ""))
     )
+
+
+def sdk_errors(headers: Mapping[str, str]) -> list[type[Exception]]:
+    """The error that the sending SDK lets through. Any other it wraps, and retries.
+
+    Frameworks replace the user agent, and unrelated SDKs send the same headers, so the version tells it.
+    """
+    version = headers.get("x-stainless-package-version")
+    loaded = [(sys.modules.get(sdk), error) for sdk, error in _SDK_ERRORS.items()] if version else []
+    return [getattr(sdk, error) for sdk, error in loaded if getattr(sdk, "__version__", None) == version]
 
 
 def is_aws_model_service(authorization: str) -> bool:

@@ -1,6 +1,5 @@
 """One model request on the wire: admit it, rewrite it, send it, and follow its reply."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +11,7 @@ from opentelemetry.context import Context, attach, detach
 from budget_otel.models.attempt import Attempt
 from budget_otel.models.request import Request
 from budget_otel.providers import signing
-from budget_otel.providers.dialect import Dialect, Json
+from budget_otel.providers.dialect import Dialect, Json, encoded
 from budget_otel.providers.reader import Reader
 from budget_otel.providers.tee import Tee
 from budget_otel.providers.wire import Changed, Wire
@@ -35,8 +34,8 @@ class ErrorStatus(Exception):
 class _Sent:
     """What the next request of a task or thread needs, to tell whether it is this one again."""
 
-    def __init__(self, run_id: str, request: Request, tries: int) -> None:
-        self.run_id, self.request, self.tries = run_id, request, tries
+    def __init__(self, run_id: str, request: Request, size: int, tries: int) -> None:
+        self.run_id, self.request, self.size, self.tries = run_id, request, size, tries
         self.refusal: BudgetExceeded | None = None
         #: Set if it failed: its dialect, and whether the same request might yet succeed.
         self.failed: Dialect | None = None
@@ -65,7 +64,9 @@ class Exchange:
         self.attempt = Attempt(
             run, context, dialect.ask, retried=earlier.request if earlier else None, mixins=mixins
         )
-        self._sent = _Sent(run.id, self.attempt.request, earlier.tries + 1 if earlier else 1)
+        self._sent = _Sent(
+            run.id, self.attempt.request, len(dialect.target.raw), earlier.tries + 1 if earlier else 1
+        )
         _last_sent.set(self._sent)
 
     def _retried(self, run: Run) -> _Sent | None:
@@ -75,6 +76,8 @@ class Exchange:
             return None
         count, aws = headers.get("x-stainless-retry-count"), headers.get("amz-sdk-request")
         if count not in (None, "0") or (aws is not None and aws.partition(";")[0] != "attempt=1"):
+            if last.size != len(self._dialect.target.raw):  # A proxy is passing its own caller's headers on.
+                return None
             if last.refusal is not None:  # This SDK took the refusal for a fault of the network.
                 raise last.refusal
             return last
@@ -148,7 +151,7 @@ class Exchange:
         self._sent.failed = self._dialect
         self.attempt.report(None)
         self.attempt.finish(None)
-        return self._wire.bounced(json.dumps(self._dialect.bounce).encode())
+        return self._wire.bounced(encoded(self._dialect.bounce))
 
     def _may_correct(self, response: Any) -> bool:
         return self._dialect.guessed and self._wire.status(response) in (400, 422)
@@ -180,7 +183,7 @@ class Exchange:
 
 def changed(wire: Wire, headers: Mapping[str, str], body: Json | None = None) -> Changed:
     """A request with these headers and this body, signed anew if its signature covers them."""
-    content = None if body is None else json.dumps(body, separators=(",", ":")).encode()
+    content = None if body is None else encoded(body)
     if content is not None:
         headers = {**headers, "content-length": str(len(content)), "transfer-encoding": ""}
     signed = signing.signed_headers(wire.headers) if headers else ()

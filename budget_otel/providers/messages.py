@@ -30,7 +30,7 @@ _unthreaded: Recent[str, bool] = Recent(20_000)
 
 class Messages(Dialect):
     path = re.compile(
-        r"(/messages|/invoke|/invoke-with-response-stream|(?<!count-tokens):(r|streamR)awPredict)/?$"
+        r"(/messages|/model/.+/invoke(-with-response-stream)?|(?<!count-tokens):(r|streamR)awPredict)/?$"
     )
     markers = (b'_tokens"', b'"fallback"')
 

@@ -11,7 +11,7 @@ from typing import Any
 from budget_otel.models.estimate import text_tokens
 from budget_otel.models.spend import Spend
 from budget_otel.providers import bedrock, hosts
-from budget_otel.providers.dialect import Dialect, Json, obj, objs
+from budget_otel.providers.dialect import Dialect, Json, encoded, obj, objs
 from budget_otel.telemetry import failed
 
 _OUTPUT = re.compile(
@@ -112,7 +112,7 @@ class Reader:
                 self._read(event)
             return data
         shown = self._read(body, whole=True)
-        return data if shown is body or shown is None else _encoded(shown)
+        return data if shown is body or shown is None else encoded(shown)
 
     def _lines(self, searched: int) -> bytes:
         buffer = self._buffer
@@ -134,7 +134,7 @@ class Reader:
         shown = self._read(event)
         if shown is event or shown is None:
             return b"" if shown is None else raw
-        return _DATA.sub(b"", raw).rstrip() + b"\ndata: " + _encoded(shown) + b"\n\n"
+        return _DATA.sub(b"", raw).rstrip() + b"\ndata: " + encoded(shown) + b"\n\n"
 
     def _frames(self) -> bytes:
         buffer, at, passed = self._buffer, 0, []
@@ -168,8 +168,8 @@ class Reader:
         shown = self._read(event)
         if shown is event or shown is None:
             return b"" if shown is None else frame
-        payload = _encoded(
-            {"bytes": base64.b64encode(_encoded(shown)).decode()} if kind == "chunk" else shown[kind]
+        payload = encoded(
+            {"bytes": base64.b64encode(encoded(shown)).decode()} if kind == "chunk" else shown[kind]
         )
         lengths = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
         return _checked(_checked(lengths) + headers + payload)
@@ -184,7 +184,3 @@ def _parsed(data: bytes) -> Any:
         return json.loads(data)
     except (ValueError, RecursionError):
         return None
-
-
-def _encoded(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()

@@ -9,6 +9,7 @@ from time import monotonic
 
 from budget_otel.stores import RETENTION, Published, ledger
 from budget_otel.stores.account import Account, Denial, Hold, Tally
+from budget_otel.values.refusals import Mistake
 from budget_otel.values.usage import Amounts
 
 MAX_CLOSED_RUNS = 10_000
@@ -33,7 +34,7 @@ class MemoryStore:
         self, accounts: Sequence[Account], amounts: Amounts, repeat: str | None, hold: Hold | None
     ) -> Sequence[Denial]:
         if self.copied:
-            raise RuntimeError(
+            raise Mistake(
                 "This run was opened in another process, and its counts are in that one's memory. Give both "
                 'processes one store, such as setup(store="sqlite:///budgets.db"), or work outside the run.'
             )

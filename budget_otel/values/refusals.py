@@ -72,10 +72,16 @@ def _combined(given: tuple[type[Exception] | None, ...]) -> type[BudgetExceeded]
     )
 
 
-def mistake(message: str, *mixins: type[Exception]) -> RuntimeError:
-    """A `RuntimeError` that is also an instance of each of `mixins`, so that an SDK does not retry it."""
-    error: RuntimeError = type("RuntimeError", (RuntimeError, *mixins), {})(message)
-    return error
+class Mistake(RuntimeError):
+    """A model request cannot be made as the program is written, so trying it again is no use."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mistake, self.args
+
+    def also(self, *mixins: type[Exception]) -> "Mistake":
+        """The same error, as an instance of each of `mixins` too."""
+        error: Mistake = type("Mistake", (Mistake, *mixins), {})(*self.args)
+        return error
 
 
 def refusal_in(error: BaseException | None) -> BudgetExceeded | None:
