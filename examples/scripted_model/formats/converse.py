@@ -1,6 +1,7 @@
 """Bedrock's Converse and ConverseStream."""
 
 import json
+import re
 
 from ..prompt import Piece, media, spelled
 from ..rejection import Rejection
@@ -8,6 +9,8 @@ from ..wire import AWS_EVENTS, Response, aws_frame, encoded
 from .base import Format, check_results
 from .messages_rules import check_thinking_budget
 
+#: These families take nothing else in a turn that has tool results.
+RESULTS_STAND_ALONE = re.compile(r"meta\.llama|mistral\.")
 ERROR_TYPES = {
     400: "ValidationException",
     403: "AccessDeniedException",
@@ -51,6 +54,10 @@ class Converse(Format):
             check_results(calls, results, f"messages.{number}")
             if any("toolResult" not in block for block in blocks[: len(results)]):
                 raise Rejection(f"messages.{number}: toolResult blocks must come first in their message")
+            if results and len(blocks) > len(results) and RESULTS_STAND_ALONE.search(self.model):
+                raise Rejection(
+                    "Conversation blocks and tool result blocks cannot be provided in the same turn."
+                )
             calls = [block["toolUse"]["toolUseId"] for block in blocks if "toolUse" in block]
             if calls and not self.tools:
                 raise Rejection("toolConfig must be defined when using toolUse and toolResult content blocks")
