@@ -1,5 +1,7 @@
 """`BudgetSpanProcessor`, the front door for what other libraries trace."""
 
+import inspect
+import traceback
 from typing import Any
 
 from opentelemetry.baggage import get_baggage
@@ -62,15 +64,22 @@ class BudgetSpanProcessor(Watching):
         _adding.apply()
 
 
-def _add(add: Any, provider: TracerProvider, args: Any, kwargs: Any) -> Any:
-    """A processor is not told its provider, and hears nothing of the spans that the sampler drops."""
+def _add(add: Any, _processors: Any, args: Any, kwargs: Any) -> Any:
+    """A processor hears nothing of the spans that the sampler drops, and is not told its provider.
+
+    In `provider.add_span_processor(BudgetSpanProcessor())` the method is found before the processor is made,
+    so this hook is on the one that it calls, and finds the provider among its callers.
+    """
     if isinstance(args[0] if args else kwargs.get("span_processor"), BudgetSpanProcessor):
-        sampling.record_within(provider, bound, None)
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        if provider := next((each for each in callers if isinstance(each, TracerProvider)), None):
+            sampling.record_within(provider, bound, None)
     return add(*args, **kwargs)
 
 
 _adding = Patches()
-_adding.add(TracerProvider, "add_span_processor", _add)
+for _kind in ("Synchronous", "Concurrent"):
+    _adding.add("opentelemetry.sdk.trace", f"{_kind}MultiSpanProcessor.add_span_processor", _add)
 
 
 def _charge_tool_span(watch: Watch) -> None:

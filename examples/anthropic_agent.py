@@ -4,12 +4,11 @@ from anthropic import Anthropic, beta_tool
 from shop import QUESTION, connection, find_order, question, report, track_parcel
 
 from budget_otel import BudgetExceeded, setup
-from budget_otel.integrations.anthropic import budgeted
 
 setup()
 
 with connection() as options:
-    client = budgeted(Anthropic(**options))
+    client = Anthropic(**options)
     with question.run() as run:
         try:
             message = client.beta.messages.tool_runner(

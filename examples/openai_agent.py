@@ -6,7 +6,6 @@ from openai import OpenAI
 from shop import QUESTION, connection, find_order, question, report, track_parcel
 
 from budget_otel import BudgetExceeded, setup
-from budget_otel.integrations.openai import budgeted
 
 TOOLS = {tool.__name__: tool for tool in (find_order, track_parcel)}
 PARAMETERS = {"type": "object", "properties": {"order_id": {"type": "string"}}, "required": ["order_id"]}
@@ -37,7 +36,7 @@ def ask(client):
 setup()
 
 with connection() as options:
-    client = budgeted(OpenAI(**options))
+    client = OpenAI(**options)
     with question.run() as run:
         try:
             answer = ask(client)

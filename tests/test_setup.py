@@ -114,3 +114,21 @@ def test_a_later_call_can_move_the_server(seen):
         assert f":{port}/" in reply.url
     with pytest.raises(OSError, match="refused"):
         urlopen(first)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"},
+        {"OTEL_TRACES_EXPORTER": "otlp,zipkin"},
+        {"OTEL_PROPAGATORS": "b3,xray"},
+        {"OTEL_SPAN_EVENT_COUNT_LIMIT": "many"},
+        {"OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "100000"},
+        {"OTEL_TRACES_SAMPLER": "jaeger_remote"},
+    ],
+    ids=lambda env: next(iter(env)),
+)
+def test_a_standard_variable_that_is_not_supported_stops_nothing(env):
+    with collector() as (endpoint, spans):
+        script(ONE_RUN.format(prepare=""), OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, **env)
+    assert [span.name for span in spans] == ["execute_tool search", "budget.run q"]

@@ -75,7 +75,7 @@ class Watch:
         self.run._unfinished.discard(self)
         spend, has_input, has_output = self._usage(ended)
         whole, model = has_input and has_output, read.model_in(self.attributes)
-        if self._charge is None and self._is_repeat(model, spend, whole):
+        if self._charge is None and self._is_repeat(model, spend, has_input, whole):
             return
         charge = self._charge or self._counted()
         charge.model = model
@@ -87,7 +87,7 @@ class Watch:
     def _is_owned(self) -> bool:
         return self._in_adapter or self.encloses[bool(read.embeds(self.attributes))] > 0
 
-    def _is_repeat(self, model: Model, spend: Spend, whole: bool) -> bool:
+    def _is_repeat(self, model: Model, spend: Spend, has_input: bool, whole: bool) -> bool:
         """Whether another layer has charged this call, or will."""
         if self._is_owned() or (self.followed and not whole):
             return True
@@ -96,7 +96,7 @@ class Watch:
         if not whole and receipts.covers(self.run, self.layer, model, self.began):
             return True  # Some instrumentors start a span, dated back, only when the request has failed.
         outer, embedding = self._outer, bool(read.embeds(self.attributes))
-        if not whole and outer is not None and outer.encloses[embedding] <= 1 and outer.is_open():
+        if not has_input and outer is not None and outer.encloses[embedding] <= 1 and outer.is_open():
             outer.encloses[embedding], outer.followed = 0, False  # It may know more than this one does.
             return True
         for watch in self.parent.outward() if self.parent else ():

@@ -12,7 +12,6 @@ _OLD, _NEW = "max_tokens", "max_completion_tokens"
 #: llama.cpp's own field overrides the others.
 _CAPS = (_OLD, _NEW, "n_predict")
 _BY_OPENAI = re.compile(r"(^|/)(gpt-(?!oss)|chatgpt|o\d)")
-_BY_MISTRAL = re.compile(r"(mis|mix|codes|devs|magis|minis|pix)tral")
 _NO_SUCH_FIELD = re.compile(
     r"unsupported|not supported|unknown|unrecognized|extra|not permitted", re.IGNORECASE
 )
@@ -94,7 +93,7 @@ class Chat(OpenAIDialect):
 
     @property
     def _on_mistral(self) -> bool:
-        """It rejects `stream_options`, and reports a stream's usage unasked."""
+        """Its habits are known ahead. It rejects `stream_options`, and reports a stream's usage unasked."""
         return self.ask.model.provider == "mistral"
 
     def _caps(self, grant: Grant) -> Json:
@@ -121,7 +120,7 @@ class Chat(OpenAIDialect):
         last = obj(messages[-1]) if messages else {}
         role, content = last.get("role"), last.get("content")
         # Many chat templates reject two user turns in a row, and Mistral's one after a tool's result.
-        if role == "user" or (role == "tool" and _BY_MISTRAL.search(self.ask.model.name.lower())):
+        if role == "user" or (role == "tool" and (self._on_mistral or not self._optional("role", "user"))):
             words = {"type": "text", "text": self._words}
             longer = [*content, words] if isinstance(content, list) else f"{content or ''}\n\n{self._words}"
             return [*messages[:-1], {**last, "content": longer}]

@@ -24,8 +24,8 @@ _REPLAY = {
         "details": {"error_code": "thread_already_continued"},
     },
 }
-#: Replies whose requests were taken out of their threads.
-_unthreaded: Recent[str, bool] = Recent(20_000)
+#: Replies whose requests were taken out of their threads, by server and id.
+_unthreaded: Recent[tuple[str, str], bool] = Recent(20_000)
 
 
 class Messages(Dialect):
@@ -107,7 +107,7 @@ class Messages(Dialect):
         # A thread fixes `tool_choice` and `thinking`, so a request that needs others must leave it.
         if not self._may_replay:
             return changes
-        if self.ask.continues and (fixed or _unthreaded.get(self.ask.continues)):
+        if self.ask.continues and (fixed or _unthreaded.get((self.target.origin, self.ask.continues))):
             self.bounce = _REPLAY
         self._left_thread = bool(fixed)
         return changes | fixed | ({"thread": DROP} if fixed else {})
@@ -192,7 +192,7 @@ class Messages(Dialect):
     def spend(self) -> Spend | None:
         reply, usage = self.reply, obj(self.reply, "usage")
         if self._left_thread and text(reply.get("id")):
-            _unthreaded.put(reply["id"], True)
+            _unthreaded.put((self.target.origin, reply["id"]), True)
         if not usage:
             return None
         spend = _counts(usage)

@@ -7,7 +7,7 @@ from budget_otel.testing import capture
 from tests.benchmarks.timing import compare, heading, loop
 from tests.support import script
 
-CORE = "opentelemetry.sdk.trace.export, opentelemetry.instrumentation.threading, prometheus_client"
+CORE = "opentelemetry.sdk.trace.export, wrapt, prometheus_client"
 
 
 def importing(modules):

@@ -13,9 +13,6 @@ from pydantic import BaseModel
 from budget_otel import Budget, BudgetExceeded, current_run, setup, traced_budget
 from examples.scripted_model import ANSWER, Reply
 from tests.support import eventually, holds
-from tests.support.clients import bill
-
-RATES = {"input_mtok": 1, "output_mtok": 10, "cache_read_mtok": "0.1", "cache_write_mtok": 2}
 
 
 class Answer(BaseModel):
@@ -49,8 +46,8 @@ def tracebacks(caplog):
 
 class Scenarios:
     @pytest.fixture(autouse=True)
-    def priced(self, seen):
-        setup(prices={"claude-haiku-4-5": RATES, "gpt-4o": RATES})
+    def traced(self, seen):
+        """Both the product and the scripted provider use list prices."""
 
     @pytest.mark.parametrize("wrap", [None, traced_budget], ids=["bare", "decorated"])
     def test_a_limit_ends_the_run_with_an_answer(self, harness, model, seen, caplog, wrap):
@@ -78,7 +75,7 @@ class Scenarios:
                 [make(wrap=traced_budget)[0]], instrumented=instrumented, budgeted_client=budgeted_client
             )
         used = run.used
-        assert (used.model_calls, used.tool_calls, used.tokens, used.usd) == (2, 2, 1880, bill(model))
+        assert (used.model_calls, used.tool_calls, used.tokens, used.usd) == (2, 2, 1880, model.bill)
         assert (
             sum(span.attributes.get("gen_ai.operation.name") == "execute_tool" for span in seen.spans()) == 2
         )
@@ -91,6 +88,26 @@ class Scenarios:
             assert harness.ask([search], budgeted_client=budgeted_client) == ANSWER
         assert ([cap_of(request) for request in model.requests], len(ran)) == ([2000, 1980, 1960], 2)
         assert run.cut_short
+
+    def test_with_interception_off_the_adapter_still_governs(self, harness, model):
+        setup(intercept=False)
+        model.script = wants(1, input_tokens=900, cache_read=500)
+        with Budget("q", model_calls=2, usd=1).run() as run:
+            assert harness.ask([make()[0]]) == ANSWER
+        assert (len(model.requests), run.used.usd) == (2, model.bill)
+
+    def test_a_dearer_reply_is_charged_as_billed(self, harness, model):
+        model.default_tier = "priority"
+        model.script = Reply(input_tokens=9000, cache_write_1h=4000, web_searches=2, output_tokens=900)
+        with Budget("q", usd=5).run() as run:
+            harness.ask([make()[0]])
+        assert run.used.usd == model.bill > Decimal("0.03")
+
+    def test_a_conversation_with_bound_thinking_ends_with_an_answer(self, harness, model):
+        model.script = wants(1, thinks=True)
+        with Budget("q", model_calls=3).run() as run:
+            assert harness.ask([make()[0]]) == ANSWER
+        assert (model.rejected, run.used.model_calls, run.used.usd) == ([], 3, model.bill)
 
     def test_parallel_tools_sets_the_providers_flag(self, harness, model):
         with Budget("q", parallel_tools=False).run():
@@ -105,7 +122,7 @@ class Scenarios:
         search, ran = make(wrap=traced_budget(Budget("own", tool_calls=2), usd=1))
         with Budget("q").run() as run:
             harness.ask([search])
-        assert (len(ran), run.used.tool_calls, run.used.usd - bill(model)) == (2, 2, Decimal(2))
+        assert (len(ran), run.used.tool_calls, run.used.usd - model.bill) == (2, 2, Decimal(2))
         assert [
             seen.metric("budget_calls_total", kind="tool", outcome=o) for o in ("charged", "refused")
         ] == [2, 1]

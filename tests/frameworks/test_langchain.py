@@ -1,6 +1,5 @@
 import asyncio
 import copy
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,12 +7,15 @@ from langchain.agents import create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
     ModelRetryMiddleware,
+    SummarizationMiddleware,
     ToolRetryMiddleware,
     after_agent,
 )
 from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime, tool
 from langchain_anthropic import ChatAnthropic
+from langchain_core.caches import InMemoryCache
+from langchain_core.language_models import FakeMessagesListChatModel
 from langchain_core.messages import AIMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -84,16 +86,19 @@ def chat(model):
     return LangChain(model, "openai", "sync").chat()
 
 
-def test_structured_output_is_no_tool_call_and_survives_the_last_answer(model, chat):
-    model.script = lambda body: (
-        wants(2) if len(body["tools"]) > 1 else Reply(tools=[("Answer", {"text": "done"})])
-    )
+@pytest.mark.filterwarnings("ignore:tool_choice is forced")
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_structured_output_is_no_tool_call_and_survives_the_last_answer(model, provider):
+    model.script = [wants(2, thinks=True), Reply(tools=[*wants(1).tools, ("Answer", {"text": "done"})])]
+    chat = LangChain(model, provider, "sync").chat()
+    if provider == "anthropic":
+        chat.thinking = {"type": "enabled", "budget_tokens": 2000}
     agent = create_agent(
         chat, [make()[0]], middleware=[BudgetMiddleware()], response_format=ToolStrategy(Answer)
     )
     with Budget("q", tool_calls=1).run() as run:
         assert agent.invoke(QUESTION)["structured_response"] == Answer(text="done")
-    assert run.used.per_tool == {"search": 1}
+    assert (run.used.per_tool, len(run.refusals), model.rejected) == ({"search": 1}, 1, [])
 
 
 def test_an_injected_runtime_is_still_injected(model, chat):
@@ -127,8 +132,6 @@ def test_an_invocation_that_resumes_or_fails_has_a_run_that_closes(model, chat, 
     agent.invoke(QUESTION, {"configurable": config})
     with pytest.raises(Exception, match="400"):
         agent.invoke(Command(resume={"decisions": [{"type": "approve"}] * 2}), {"configurable": config})
-    for _ in range(3):
-        gc.collect()
     assert (len(ran), seen.metric("budget_runs_total"), seen.metric("budget_active_runs")) == (1, 2, 0)
 
 
@@ -195,3 +198,62 @@ def test_a_cap_in_extra_body_is_clamped_too(model, chat, cap):
     with Budget("q", output_tokens=500).run() as run:
         create_agent(chat, middleware=[BudgetMiddleware()]).invoke(QUESTION)
     assert (model.requests[0]["max_completion_tokens"], run.used.output_tokens) == (500, 500)
+
+
+def test_a_summary_that_another_middleware_asks_for_is_charged_to_the_agents_own_budget(model, chat):
+    budget, summaries = (
+        Budget("q", usd=1),
+        SummarizationMiddleware(chat, trigger=("messages", 2), keep=("messages", 1)),
+    )
+    agent = create_agent(chat, middleware=[summaries, BudgetMiddleware(budget)])
+    agent.invoke({"messages": [("user", "hi"), ("ai", "hello"), ("user", "and?")]})
+    assert (len(model.requests), budget.used.model_calls, budget.used.usd) == (2, 2, model.bill)
+
+
+@pytest.mark.parametrize("limits", [{"model_calls": 1}, {"seconds": 30}, {"usd": "0.05"}])
+def test_an_answer_from_the_cache_is_free_and_a_budget_does_not_defeat_it(model, chat, limits):
+    chat.cache = InMemoryCache()
+    agent = create_agent(chat, middleware=[BudgetMiddleware()])
+    with Budget("q", **limits).run() as run:
+        for _ in range(3):
+            agent.invoke(QUESTION)
+    assert (len(model.requests), run.used.model_calls, run.used.usd) == (1, 1, model.bill)
+
+
+class Local(FakeMessagesListChatModel):
+    max_tokens: int | None = None
+
+    def _generate(self, *args, **kwargs):
+        self.responses[0].content = f"capped at {self.max_tokens}"
+        return super()._generate(*args, **kwargs)
+
+
+def local(**options):
+    usage = {"input_tokens": 7, "output_tokens": 3, "total_tokens": 10}
+    return Local(responses=[AIMessage("", usage_metadata=usage)], **options)
+
+
+def test_a_model_in_the_process_is_clamped_charged_and_refused():
+    agent = create_agent(local().bind(stop=["."]), middleware=[BudgetMiddleware()])
+    with Budget("q", model_calls=1, output_tokens=500).run() as run:
+        assert agent.invoke(QUESTION)["messages"][-1].text == "capped at 500"
+        with pytest.raises(RuntimeError, match="1 model call"):
+            agent.invoke(QUESTION)
+    assert run.used.tokens == 10
+
+
+@pytest.mark.parametrize("limits", [{"model_calls": 2}, {"output_tokens": 500}])
+def test_the_cache_of_a_model_in_the_process_is_free_too(limits):
+    agent = create_agent(local(cache=InMemoryCache()), middleware=[BudgetMiddleware()])
+    with Budget("q", **limits).run() as run:
+        for _ in range(3):
+            agent.invoke(QUESTION)
+    assert (run.used.model_calls, run.used.tokens) == (1, 10)
+
+
+def test_budgets_around_a_graph_that_opens_no_run_are_an_error():
+    hooks = BudgetMiddleware(Budget("q", tool_calls=1))
+    node = ToolNode([make()[0]], wrap_tool_call=hooks.wrap_tool_call, handle_tool_errors=False)
+    graph = StateGraph(MessagesState).add_node("tools", node).set_entry_point("tools").compile()
+    with pytest.raises(RuntimeError, match="No run of 'q' is open"):
+        graph.invoke({"messages": [AIMessage("", tool_calls=[{"name": "search", "args": {}, "id": "1"}])]})

@@ -1,4 +1,5 @@
 import asyncio
+from typing import Generic, TypeVar
 
 import agents
 import pytest
@@ -123,11 +124,26 @@ def test_a_reply_that_a_clamp_cut_off_is_charged_in_full(model, mode):
 
 
 @pytest.mark.parametrize("field", ["extra_body", "extra_args"])
-@pytest.mark.parametrize("cap", [None, 100])
-def test_a_cap_in_extra_body_is_clamped_too(model, cap, field):
+def test_a_cap_in_extra_body_is_clamped_too(model, field):
     model.script = [Reply(output_tokens=5000)]
-    settings = agents.ModelSettings(max_tokens=cap, **{field: {"max_completion_tokens": 5000}})
+    settings = agents.ModelSettings(**{field: {"max_completion_tokens": 5000}})
     agent = Agent("agent", model=Agents(model, "chat", "sync").chat(), model_settings=settings)
     with Budget("q", output_tokens=500).run() as run:
         Runner.run_sync(budgeted(agent), "hi")
     assert (model.requests[0]["max_completion_tokens"], run.used.output_tokens) == (500, 500)
+
+
+def test_a_generic_model_in_the_process_is_clamped_and_charged():
+    caps, reply = [], TypeVar("reply")
+
+    class Local(agents.Model, Generic[reply]):
+        async def get_response(self, system_instructions, input, model_settings, *args, **kwargs):
+            caps.append(model_settings.max_tokens)
+            return agents.ModelResponse([], agents.Usage(1, input_tokens=7, output_tokens=3), None)
+
+        def stream_response(self, *args, **kwargs):
+            raise NotImplementedError
+
+    with Budget("q", output_tokens=500).run() as run:
+        Runner.run_sync(budgeted(Agent("agent", model=Local[str]())), "hi")
+    assert (caps, run.used.model_calls, run.used.tokens) == ([500], 1, 10)

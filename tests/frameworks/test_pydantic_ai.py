@@ -8,11 +8,15 @@ from pydantic_ai import (
     BinaryContent,
     DeferredToolRequests,
     FunctionToolset,
+    ModelResponse,
+    RequestUsage,
     RunContext,
+    TextPart,
 )
 from pydantic_ai.capabilities import Instrumentation
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.fallback import FallbackModel
+from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -150,3 +154,17 @@ def test_a_cap_in_extra_body_is_clamped_too(model, chat, cap):
     with Budget("q", output_tokens=500).run() as run:
         Agent(chat, model_settings=settings, capabilities=[BudgetCapability()]).run_sync("hi")
     assert (model.requests[0]["max_completion_tokens"], run.used.output_tokens) == (500, 500)
+
+
+def test_a_model_in_the_process_is_clamped_and_charged():
+    def reply(messages, info):
+        text = f"capped at {info.model_settings['max_tokens']}"
+        return ModelResponse([TextPart(text)], usage=RequestUsage(input_tokens=7, output_tokens=3))
+
+    budget = Budget("q", output_tokens=500)
+    agent = Agent(FunctionModel(reply), capabilities=[BudgetCapability(budget), Instrumentation()])
+    assert (agent.run_sync("hi").output, budget.used.model_calls, budget.used.tokens) == (
+        "capped at 500",
+        1,
+        10,
+    )

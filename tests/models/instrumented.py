@@ -1,6 +1,7 @@
 """Run by test_spans.py, under each family of instrumentors."""
 
 import importlib
+import itertools
 import os
 
 import pytest
@@ -8,16 +9,20 @@ import pytest
 from budget_otel import Budget, setup
 from examples.scripted_model import Reply
 from tests.support import attempt, holds
-from tests.support.clients import PRICES, Chat, Messages, Responses, bill
+from tests.support.clients import PRICES, Chat, Messages, Responses
+
+#: OpenLLMetry makes no span for a response whose id it has seen, even from another server.
+IDS = itertools.count(1)
 
 for family in os.environ["INSTRUMENTORS"].split():
     for sdk in ("Anthropic", "OpenAI"):
         getattr(importlib.import_module(f"{family}.{sdk.lower()}"), f"{sdk}Instrumentor")().instrument()
 
 
-@pytest.fixture(autouse=True)
-def priced(seen):
-    setup(prices=PRICES)
+@pytest.fixture(autouse=True, params=["intercepted", "not intercepted"])
+def priced(request, seen, model):
+    model.ids = IDS
+    setup(prices=PRICES, intercept=request.param == "intercepted")
 
 
 @pytest.mark.parametrize("wrap", [False, True])
@@ -31,7 +36,7 @@ def test_each_request_is_charged_once_however_many_layers_see_it(seen, model, ki
         model.script = Reply(status=400)
         with pytest.raises(Exception, match="400"):
             api.ask()
-    assert (run.used.model_calls, run.used.tokens, run.used.usd) == (5, 480, bill(model))
+    assert (run.used.model_calls, run.used.tokens, run.used.usd) == (5, 480, model.bill)
     assert (seen.metric("budget_calls_total"), seen.metric("budget_unmetered_calls_total")) == (5, 0)
 
 

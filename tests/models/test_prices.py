@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from budget_otel import Budget, record_usage, setup
 from budget_otel.models import prices
-from budget_otel.models.responses import spend_in
 from budget_otel.models.spend import Model, Spend
+from budget_otel.providers.dialect import Target
+from budget_otel.providers.endpoints import dialect_of_reply
+from budget_otel.providers.hosts import model_at
 from budget_otel.values.usage import dollars
 from tests.support import script
 
@@ -39,7 +41,9 @@ def test_long_cache_writes_searches_and_fast_mode_are_priced():
     body = {"type": "message", "model": "claude-opus-5", "usage": usage}
     listed = extract_usage(body, provider_id="anthropic")
     expected = listed.calc_price(price_context={"speed": "fast"}).total_price
-    assert dollars(prices.cost(Model("an alias", "anthropic"), spend_in(body))) == expected
+    dialect = dialect_of_reply(body)
+    dialect.take_whole(body)
+    assert dollars(prices.cost(Model("an alias", "anthropic"), dialect.spend())) == expected
     assert expected > listed.calc_price().total_price
 
 
@@ -69,7 +73,7 @@ def test_importing_loads_no_price_table_sdk_or_framework():
     loaded = script(
         "import sys, budget_otel; print(*{name.partition('.')[0] for name in sys.modules})"
     ).split()
-    heavy = "genai_prices anthropic openai pydantic redis langchain pydantic_ai agents mcp railtracks"
+    heavy = "genai_prices anthropic openai pydantic redis langchain pydantic_ai agents mcp railtracks httpx httpx2 aiohttp"
     assert "budget_otel" in loaded
     assert not set(heavy.split()) & set(loaded)
 
@@ -79,3 +83,28 @@ def test_importing_loads_no_price_table_sdk_or_framework():
 )
 def test_a_hosts_name_for_a_model_has_a_price(name):
     assert prices.cost(Model(name, "anthropic"), Spend(1000)) >= 3 * 10**7
+
+
+@pytest.mark.parametrize(
+    ("origin", "path", "name", "regional"),
+    [
+        (
+            "https://aiplatform.googleapis.com",
+            "/locations/us-east5/models/claude-haiku-4-5:rawPredict",
+            "",
+            True,
+        ),
+        (
+            "https://aiplatform.googleapis.com",
+            "/locations/global/models/claude-haiku-4-5:rawPredict",
+            "",
+            False,
+        ),
+        ("https://eu.api.openai.com", "/v1/responses", "gpt-5.4", True),
+        ("https://eu.api.openai.com", "/v1/responses", "gpt-4o", False),
+    ],
+)
+def test_newer_models_cost_a_tenth_more_in_one_region(origin, path, name, regional):
+    model = model_at(Target(origin, path), name, "openai")
+    usual = prices.cost(Model(model.name), Spend(1000, 100))
+    assert prices.cost(model, Spend(1000, 100)) == (usual * 11 // 10 if regional else usual)

@@ -1,9 +1,10 @@
 import asyncio
 from decimal import Decimal
 
+import httpx
 import pytest
 
-from budget_otel import Budget, BudgetExceeded, record_usage, traced_budget
+from budget_otel import Budget, BudgetExceeded, record_usage, setup, traced_budget
 from examples.scripted_model import Reply
 from tests.support import admitted, attempt, holds, tool
 from tests.support.clients import Chat, Messages, Responses
@@ -36,18 +37,17 @@ def test_usage_outside_a_run_still_reaches_the_metrics(seen):
     assert seen.metric("budget_cost_usd_total") == seen.metric("budget_unscoped_calls_total") == 1
 
 
-@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize("kind", [Messages, Chat, Responses])
-def test_a_wrapped_function_is_charged_for_the_response_that_it_returns(request, model, kind, traced):
-    if traced:
-        request.getfixturevalue("seen")
+def test_a_wrapped_function_is_charged_for_the_response_that_it_returns(seen, model, kind, intercept):
+    setup(intercept=intercept)
     api, model.script = kind(model, wrap=False), Reply(input_tokens=1000, output_tokens=100)
     ask, ask_async = traced_budget(kind="model")(api.ask), traced_budget(kind="model")(api.ask_async)
     with Budget("q", model_calls=2, usd=1).run() as run:
         ask(model="claude-haiku-4-5")
         asyncio.run(ask_async(model="claude-haiku-4-5"))
         assert attempt(ask).limit == "model_calls"
-    assert (run.used.tool_calls, run.used.tokens, run.used.usd, holds(run)) == (0, 2200, Decimal("0.003"), [])
+    assert (run.used.tool_calls, run.used.tokens, run.used.usd, holds(run)) == (0, 2200, model.bill, [])
 
 
 def test_a_wrapped_function_can_record_its_own_usage(seen):
@@ -89,7 +89,8 @@ def test_instructions_state_every_limit():
 @pytest.mark.parametrize("how", ["returned", "yielded"])
 @pytest.mark.parametrize("wrap", [False, True])
 @pytest.mark.parametrize("kind", [Messages, Chat, Responses])
-def test_a_wrapped_functions_stream_is_charged_its_usage(model, kind, wrap, how):
+def test_a_wrapped_functions_stream_is_charged_its_usage(seen, model, kind, wrap, how):
+    setup(intercept=False)
     api, model.script = kind(model, wrap), Reply(input_tokens=5000, output_tokens=900)
 
     def returned():
@@ -119,6 +120,7 @@ def test_usage_that_a_layer_inside_has_charged_is_not_charged_again(seen, model)
 
 @pytest.mark.parametrize("wrap", [False, True])
 def test_a_tools_own_budget_covers_the_model_spend_inside_it(seen, model, wrap):
+    setup(intercept=False)
     own, api = Budget("research", output_tokens=50, usd=5), Messages(model, wrap)
 
     @traced_budget(own)
@@ -146,3 +148,30 @@ def test_a_fixed_price_stands_in_for_recorded_tokens_too():
     with Budget("q").run() as run:
         traced_budget(kind="model", usd="0.01")(lambda: record_usage(model="gpt-4o", output_tokens=9000))()
     assert (run.used.tokens, run.used.usd) == (9000, Decimal("0.01"))
+
+
+def test_a_wrapper_that_gathers_two_providers_makes_two_calls(model):
+    @traced_budget(kind="model")
+    async def race():
+        await asyncio.gather(Chat(model).ask_async(), Messages(model).ask_async(), return_exceptions=True)
+
+    for allowed, sent in ((1, 1), (5, 3)):
+        with Budget("q", model_calls=allowed).run() as run:
+            asyncio.run(race())
+        assert len(model.requests) == sent
+    assert (run.used.model_calls, run.used.tokens) == (2, 60)
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_rejection_that_plain_httpx_raises_spends_nothing(seen, model, intercept):
+    setup(intercept=intercept)
+    model.script = Reply(status=429)
+
+    @traced_budget(kind="model")
+    def ask(text):
+        body = {"model": "gpt-4o", "messages": [{"role": "user", "content": text}]}
+        httpx.post(f"{model.url}/chat/completions", json=body).raise_for_status()
+
+    with Budget("q", tokens=50_000).run() as run, pytest.raises(httpx.HTTPStatusError):
+        ask("word " * 3000)
+    assert (run.used.model_calls, run.used.tokens, holds(run)) == (1, 0, [])

@@ -12,7 +12,7 @@ from pydantic_ai.capabilities import Instrumentation
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 
-from budget_otel import Budget
+from budget_otel import Budget, BudgetSpanProcessor, setup
 from budget_otel.testing import capture
 from examples.scripted_model import Reply
 from tests.support import attempt, python, tool
@@ -41,6 +41,7 @@ def test_real_instrumentors(families):
 
 
 def test_anthropics_own_span_runs_the_budget_out(seen, model):
+    setup(intercept=False)
     model.script = Reply(output_tokens=600)
     with Budget("q", output_tokens=500, model_calls=1).run():
         Messages(model, wrap=False).ask()
@@ -74,11 +75,11 @@ def test_a_parent_that_repeats_its_childrens_totals_is_not_charged(seen):
     assert (run.used.model_calls, run.used.tokens) == (3, 33)
 
 
-def test_a_response_id_joins_two_layers_but_not_two_requests(seen):
+def test_spans_with_one_response_id_are_one_call(seen):
     with Budget("q").run() as run:
-        for _ in range(2):
-            for source in (tracer, trace.get_tracer("afterwards")):
-                chat(source, response="always the same", input_tokens=10, output_tokens=1).end()
+        for response in ("first", "second"):
+            for source in (tracer, tracer, trace.get_tracer("afterwards")):
+                chat(source, response=response, input_tokens=10, output_tokens=1).end()
     assert (run.used.model_calls, run.used.tokens) == (2, 22)
 
 
@@ -118,7 +119,7 @@ def test_a_span_that_is_dropped_without_ending_is_charged(seen):
 
 def test_an_unpriced_model_still_runs_a_dollar_limit_out(seen):
     with Budget("q", usd="0.5").run():
-        chat(input_tokens=0, output_tokens=10_000).end()
+        chat(input_tokens=5000, output_tokens=9000).end()
         assert attempt(tool()).used == Decimal("0.75")
     assert seen.metric("budget_unmetered_calls_total") == 1
 
@@ -140,4 +141,28 @@ def test_sampling_lifts_no_limit_and_still_decides_what_is_exported(sampler):
             chat(early, input_tokens=5, output_tokens=1).end()
         assert not early.start_span("outside any run").is_recording()
     context.detach(token)
-    assert (run.used.tokens, seen.spans(), "should_sample" in vars(sampler)) == (6, [], False)
+    assert (run.used.tokens, seen.spans(), early.sampler, provider.sampler) == (6, [], sampler, sampler)
+
+
+def test_a_provider_that_setup_was_not_given_keeps_its_sampling():
+    other = TracerProvider(sampler=ALWAYS_OFF).get_tracer("another application")
+    with capture(tracer_provider=TracerProvider(sampler=ALWAYS_OFF)), Budget("q").run():
+        assert not other.start_span("in a run").is_recording()
+
+
+def test_a_processor_that_is_added_by_hand_charges_every_span_whatever_the_sampler():
+    provider = TracerProvider(sampler=TraceIdRatioBased(0.1))
+    source = provider.get_tracer("library")
+    provider.add_span_processor(BudgetSpanProcessor())
+    with Budget("q").run() as run:
+        for _ in range(100):
+            chat(source, input_tokens=5, output_tokens=1).end()
+    assert (run.used.model_calls, run.used.tokens) == (100, 600)
+
+
+@pytest.mark.parametrize("count", [0, -1, "many"])
+def test_a_spans_empty_counts_are_unknown_not_zero(seen, count):
+    with Budget("q").run() as run:
+        chat(input_tokens=count, output_tokens=count).end()
+    assert (run.used.input_tokens, run.used.output_tokens >= 256) == (1000, True)
+    assert seen.metric("budget_unmetered_calls_total") == 1

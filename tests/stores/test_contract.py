@@ -15,7 +15,7 @@ from budget_otel.stores import ledger
 from budget_otel.stores import redis as redis_store
 from examples.scripted_model import Reply
 from tests.support import admitted, attempt, holds, tool
-from tests.support.clients import PRICES, Chat, bill
+from tests.support.clients import PRICES, Chat
 
 daily = Budget("tenant", tool_calls=3, window="day")
 
@@ -97,7 +97,7 @@ def test_concurrent_model_requests_hold_and_settle(store, model):
         return run
 
     run = asyncio.run(main())
-    assert (Decimal("0.08") <= run.used.usd == bill(model) <= Decimal("0.10"), holds(run)) == (True, [])
+    assert (Decimal("0.08") <= run.used.usd == model.bill <= Decimal("0.10"), holds(run)) == (True, [])
 
 
 def test_runs_with_one_key_share_an_account(store):

@@ -2,28 +2,12 @@
 
 import asyncio
 import json
-from decimal import Decimal
 
 from budget_otel import BudgetExceeded
 
 #: Dollars for a million tokens: round numbers make the bill easy to check.
 PRICES = {"scripted": {"input_mtok": 1, "output_mtok": 10, "cache_read_mtok": "0.1", "cache_write_mtok": 2}}
 SCHEMA = {"type": "object", "properties": {}}
-
-
-def bill(model):
-    return sum(
-        (
-            r.input_tokens
-            - r.cache_read
-            - r.cache_write
-            + Decimal("0.1") * r.cache_read
-            + 2 * r.cache_write
-            + 10 * r.output_tokens
-        )
-        / 10**6
-        for r in model.billed
-    )
 
 
 class Api:

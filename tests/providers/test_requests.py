@@ -1,4 +1,4 @@
-"""What `budgeted(client)` does, over Messages, Chat Completions and Responses."""
+"""What happens to a model request, over Messages, Chat Completions and Responses."""
 
 import asyncio
 import gc
@@ -14,7 +14,7 @@ from budget_otel import Budget, BudgetExceeded, record_usage, setup, traced_budg
 from budget_otel.models import prices
 from examples.scripted_model import Reply
 from tests.support import attempt, holds, tool
-from tests.support.clients import PRICES, Chat, Messages, Responses, bill
+from tests.support.clients import PRICES, Chat, Messages, Responses
 
 MODES = pytest.mark.parametrize("mode", ["sync", "async", "stream", "async stream"])
 
@@ -22,7 +22,7 @@ MODES = pytest.mark.parametrize("mode", ["sync", "async", "stream", "async strea
 @pytest.fixture(params=[Messages, Chat, Responses])
 def api(request, model, seen):
     setup(prices=PRICES)
-    return request.param(model)
+    return request.param(model, wrap=False)
 
 
 @MODES
@@ -32,7 +32,7 @@ def test_a_request_is_charged_what_was_billed(api, model, seen, mode):
         api.whole(mode)
     used = run.used
     assert (used.model_calls, used.input_tokens, used.output_tokens, used.tokens) == (1, 1000, 50, 1050)
-    assert used.usd == bill(model) == Decimal("0.00096")
+    assert used.usd == model.bill == Decimal("0.00096")
     assert [seen.metric("budget_tokens_total", type=each) for each in ("input", "cache_read", "output")] == [
         400,
         600,
@@ -119,7 +119,7 @@ def test_concurrent_requests_stay_under_a_dollar_cap(api, model, how):
     model.script = Reply(output_tokens=1999, delay=0.03)
     with Budget("q", usd="0.10").run() as run:
         results = at_once(api, how)
-    assert Decimal("0.08") <= run.used.usd == bill(model) <= Decimal("0.10")
+    assert Decimal("0.08") <= run.used.usd == model.bill <= Decimal("0.10")
     assert sum(isinstance(result, BudgetExceeded) for result in results) == 32 - len(model.requests)
     assert not holds(run)
 
@@ -310,18 +310,22 @@ def test_a_shadow_budget_and_no_budget_send_the_same_request(api, model, seen, m
     ).run() as run:
         api.whole(mode, tools=["search"])
     assert model.requests[0] == model.requests[1]
-    assert (run.cut_short, len(run.refusals), seen.metric("budget_unscoped_calls_total")) == (False, 1, 1)
+    assert (run.cut_short, len(run.refusals)) == (False, 1)
 
 
-def test_require_run_covers_clients(api):
+def test_outside_a_run_only_a_budgeted_client_is_counted_or_required_to_have_one(api, seen):
+    client = api.budgeted(api.sync)
+    api.ask(client=client)
     setup(require_run=True)
+    api.ask()
+    assert seen.metric("budget_unscoped_calls_total") == 1
     with pytest.raises(RuntimeError, match="outside any run"):
-        api.ask()
+        api.ask(client=client)
 
 
 def test_budgeting_twice_or_copying_the_client_counts_once(api):
     with Budget("q").run() as run:
-        api.ask(client=api.budgeted(api.sync.with_options(timeout=9)))
+        api.ask(client=api.budgeted(api.budgeted(api.sync).with_options(timeout=9)))
     assert (run.used.model_calls, run.used.tokens) == (1, 30)
 
 
@@ -398,6 +402,8 @@ def test_a_batch_is_rejected_under_a_limit_that_it_would_escape(api, seen):
         traced_budget(Budget("own", tokens=9000))(batch)()
     with Budget("q", tool_calls=1).run():
         batch()
+    with Budget("q", usd=1).run():
+        traced_budget(usd="0.5")(batch)()
     assert seen.metric("budget_unmetered_calls_total") == 1
 
 
@@ -408,3 +414,31 @@ def test_a_stream_that_is_collected_just_as_its_run_closes_is_charged_once(api, 
         monkeypatch.setattr(prices, "cost", lambda *args: (streams.clear(), gc.collect(), cost(*args))[-1])
     assert (run.used.tokens, holds(run)) == (seen.metric("budget_tokens_total"), [])
     assert run.used.tokens > 0
+
+
+def test_a_request_that_is_made_while_a_wrapped_stream_is_read_is_another(api, model):
+    @traced_budget(kind="model")
+    def events():
+        yield from api.ask(stream=True)
+
+    with Budget("q", model_calls=1).run():
+        stream = events()
+        next(stream)
+        assert attempt(api.ask).limit == "model_calls"
+        list(stream)
+    assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_keep_alive_bytes_do_not_stretch_the_deadline(api, model, mode):
+    model.script = Reply(keep_alive=30)
+    with Budget("q", seconds=0.3).run(), pytest.raises(BudgetExceeded, match="seconds"):
+        api.whole(mode)
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_compressed_reply_is_read(api, model, mode):
+    model.script = Reply(gzip=True, tools=[("search", {})], thinks=True)
+    with Budget("q", model_calls=1).run() as run:
+        assert api.calls(api.whole(mode, tools=["search"])) == []
+    assert run.used.usd == model.bill
