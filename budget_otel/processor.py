@@ -3,6 +3,7 @@
 import inspect
 import traceback
 from typing import Any
+from weakref import WeakSet
 
 from opentelemetry.baggage import get_baggage
 from opentelemetry.context import Context, get_current
@@ -64,7 +65,7 @@ class BudgetSpanProcessor(Watching):
         _adding.apply()
 
 
-def _add(add: Any, _processors: Any, args: Any, kwargs: Any) -> Any:
+def _add(add: Any, processors: Any, args: Any, kwargs: Any) -> Any:
     """A processor hears nothing of the spans that the sampler drops, and is not told its provider.
 
     In `provider.add_span_processor(BudgetSpanProcessor())` the method is found before the processor is made,
@@ -74,10 +75,20 @@ def _add(add: Any, _processors: Any, args: Any, kwargs: Any) -> Any:
         callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
         if provider := next((each for each in callers if isinstance(each, TracerProvider)), None):
             sampling.record_within(provider, bound, None)
+        else:
+            _without_provider.add(processors)
     return add(*args, **kwargs)
 
 
+def _make_provider(make: Any, provider: TracerProvider, args: Any, kwargs: Any) -> None:
+    make(*args, **kwargs)
+    if kwargs.get("active_span_processor") in _without_provider:
+        sampling.record_within(provider, bound, None)
+
+
+_without_provider: WeakSet[Any] = WeakSet()
 _adding = Patches()
+_adding.add(TracerProvider, "__init__", _make_provider)
 for _kind in ("Synchronous", "Concurrent"):
     _adding.add("opentelemetry.sdk.trace", f"{_kind}MultiSpanProcessor.add_span_processor", _add)
 

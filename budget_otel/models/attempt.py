@@ -75,7 +75,9 @@ class Attempt(Call):
         self.own_span, self.own_run = True, False
         self.run, self.context, self.ask = run, context, ask
         self.accounts = model_accounts(run, context)
-        offer = None if ask.embedding or retried else offer_in(context)
+        offer = None if retried else offer_in(context)
+        if offer is not None and ask.embedding:
+            offer.embedded, offer = True, None
         self.request = retried or (offer and offer.claim()) or Request(name or names.tidy(ask.model.name))
         self.charge = Charge(run, self.accounts, ask.model, paid=bool(price or self.request.price))
         self.grant, self.admitted = Grant(), False
@@ -251,7 +253,7 @@ def _may_have_spent(error: BaseException | None) -> bool:
     for _ in range(10):
         if error is None:
             break
-        if _status_of(error) >= 400 or not _NEVER_SENT.isdisjoint(
+        if status_of(error) >= 400 or not _NEVER_SENT.isdisjoint(
             kind.__name__ for kind in type(error).__mro__
         ):
             return False
@@ -261,7 +263,7 @@ def _may_have_spent(error: BaseException | None) -> bool:
     return True
 
 
-def _status_of(error: BaseException) -> int:
+def status_of(error: BaseException) -> int:
     """The HTTP status, wherever an SDK or an HTTP library keeps it."""
     response = getattr(error, "response", None)
     found = (

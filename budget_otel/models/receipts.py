@@ -31,31 +31,25 @@ def keep(run: Run, reporter: str, model: Model, spend: Spend, cost: int) -> None
     kept.appendleft(Receipt(model, spend, cost, time.time_ns(), {reporter}))
 
 
+def with_id(run: Run, response_id: str | None) -> Receipt | None:
+    kept = _receipts.get(run, deque()).copy() if response_id else ()
+    return next((each for each in kept if each.spend.id == response_id), None)
+
+
 def find(run: Run, reporter: str, model: Model, spend: Spend, since: int = 0) -> Receipt | None:
     """The receipt with this response's id, or else one with its counts from after the time `since`."""
     kept = _receipts.get(run, deque()).copy()
-    found = next((each for each in kept if spend.id and each.spend.id == spend.id), None) or next(
-        (
-            each
-            for each in kept
-            if each.time >= since and reporter not in each.reporters and _agree(each, model, spend)
-        ),
-        None,
-    )
+    unreported = (each for each in kept if each.time >= since and reporter not in each.reporters)
+    found = with_id(run, spend.id) or next((each for each in unreported if _agree(each, model, spend)), None)
     if found is not None:
         found.reporters.add(reporter)
     return found
 
 
 def covers(run: Run, reporter: str, model: Model, since: int) -> bool:
-    """Whether a gate saw a request to this model after `since`, which this reporter has yet to speak of."""
+    """Whether another layer saw a request to this model after `since`, which this reporter has yet to speak of."""
     for each in _receipts.get(run, deque()).copy():
-        if (
-            each.time >= since
-            and GATE in each.reporters
-            and reporter not in each.reporters
-            and each.model.could_be(model)
-        ):
+        if each.time >= since and reporter not in each.reporters and each.model.could_be(model):
             each.reporters.add(reporter)
             return True
     return False

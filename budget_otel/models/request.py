@@ -34,6 +34,8 @@ class Offer:
 
     def __init__(self, request: Request, release: Callable[[], object]) -> None:
         self.request = request
+        #: Whether embeddings were made inside. They are no model call, and so claim nothing.
+        self.embedded = False
         self._release = release
         self._unclaimed = [request]
 

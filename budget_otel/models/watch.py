@@ -81,8 +81,7 @@ class Watch:
         charge.model = model
         spent = not self.reported and (has_input or not failed or _was_cut_off(self.attributes))
         cost = charge.settle(spend if spent else None, metered=whole or not spent)
-        if spent:
-            receipts.keep(self.run, self.layer, model, spend, cost or 0)
+        receipts.keep(self.run, self.layer, model, spend if spent else Spend(), cost or 0)
 
     def _is_owned(self) -> bool:
         return self._in_adapter or self.encloses[bool(read.embeds(self.attributes))] > 0

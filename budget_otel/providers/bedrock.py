@@ -106,6 +106,7 @@ class Converse(Dialect):
     def take(self, event: Json) -> None:
         self.reply = {**self.reply, **obj(event, "messageStop"), **obj(event, "metadata")}
         self.final = self.over = "usage" in self.reply
+        self.ending = "stopReason" in self.reply
 
     @cached_property
     def _blocks(self) -> claude.HiddenBlocks:

@@ -13,15 +13,17 @@ _OLD, _NEW = "max_tokens", "max_completion_tokens"
 _CAPS = (_OLD, _NEW, "n_predict")
 _BY_OPENAI = re.compile(r"(^|/)(gpt-(?!oss)|chatgpt|o\d)")
 _NO_SUCH_FIELD = re.compile(
-    r"unsupported|not supported|unknown|unrecognized|extra|not permitted", re.IGNORECASE
+    r"unsupported|not supported|unknown|unrecognized|extra|not permitted|same time|both", re.IGNORECASE
 )
 
 
 class Chat(OpenAIDialect):
     path = re.compile(r"(/completions|/model/.+/invoke(-with-response-stream)?|:(r|streamR)awPredict)/?$")
-    markers = (b'_tokens"', b'"length"')
+    markers = (b'_tokens"', b'"finish_reason":"', b'"finish_reason": "', b"[DONE]")
 
-    _truncated = False
+    _truncated = _finished = False
+    #: The cap, if it was sent in the newer field alone.
+    _new_cap = 0
 
     @classmethod
     def speaks(cls, target: Target, body: Json) -> bool:
@@ -105,15 +107,16 @@ class Chat(OpenAIDialect):
             return changes
         official = hosts.provider_at(self.target.origin) in ("openai", "azure")
         knows_new = "messages" in body and (official or _BY_OPENAI.search(self.ask.model.name))
+        if knows_new and not self._is_rejected(_NEW):
+            self._new_cap = 0 if official else cap
+            return changes if _NEW in given else changes | self._optional(_NEW, cap)
         if _NEW in given:
-            return changes if knows_new else changes | self._optional(_OLD, cap)
-        first, second = (_NEW, _OLD) if knows_new else (_OLD, _NEW)
-        return changes | (self._optional(first, cap) or {second: cap})
+            return changes | self._optional(_OLD, self._cap_to_add(cap))
+        return changes | (self._optional(_OLD, cap) or {_NEW: cap})
 
     def _blames(self, error: str, name: str) -> bool:
-        """An error about a lone cap may be about its size."""
-        lone_cap = name in _CAPS and self.body.get(_NEW) is None
-        return name in error and not (lone_cap and not _NO_SUCH_FIELD.search(error))
+        """An error about a cap may be about its size."""
+        return name in error and (name not in _CAPS or bool(_NO_SUCH_FIELD.search(error)))
 
     def _told(self) -> list[Json]:
         messages = self.body["messages"]
@@ -128,20 +131,20 @@ class Chat(OpenAIDialect):
 
     def take(self, event: Json) -> None:
         choices = objs(event.get("choices"))
-        self._truncated |= any(each.get("finish_reason") == "length" for each in choices)
+        ends = [each.get("finish_reason") for each in choices]
+        self._truncated |= "length" in ends
+        self._finished |= any(ends)
+        self.ending = self._finished and number(self.body, "n") < 2
         if usage := obj(event, "usage") or obj(event, "x_groq", "usage"):
             self.reply = {**self.reply, **event, "usage": usage}
-            # Some servers send a running count with every chunk.
-            ended = not choices or any(
-                each.get("finish_reason") or not each.get("delta", 1) for each in choices
-            )
-            self.final = ended and not self._counts_one_choice
+            # Some servers send a running count, with every chunk or before the first.
+            self.final = self._finished and not self._counts_one_choice
             self.over = self.final and not choices
         elif not self.reply:
             self.reply = event
 
     def take_end(self) -> None:
-        self.final = bool(obj(self.reply, "usage")) and not self._counts_one_choice
+        self.final, self.over = bool(obj(self.reply, "usage")) and not self._counts_one_choice, True
 
     def take_whole(self, reply: Json) -> None:
         self.reply = reply
@@ -164,6 +167,10 @@ class Chat(OpenAIDialect):
         spend = self._usage("prompt_tokens", "completion_tokens") or Spend()
         lengths = (each.get("finish_reason") == "length" for each in objs(self.reply.get("choices")))
         spend.truncated = self._truncated or any(lengths)
+        if (
+            self._new_cap and spend.output > self._new_cap * self.ask.replies
+        ):  # It only borrows an OpenAI model's name.
+            self._never_send(_NEW)
         if self._searches:
             spend.fees = {"web_searches": 1}
         return spend

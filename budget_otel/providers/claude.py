@@ -5,7 +5,7 @@ from typing import Any
 
 from budget_otel.models.ask import USEFUL_REPLY
 from budget_otel.models.spend import number
-from budget_otel.providers.dialect import Json
+from budget_otel.providers.dialect import Json, obj, objs
 
 _MIN_THINKING = 1_024
 _NEVER_FORCED = re.compile(r"claude-((fable|mythos)-5-[1-9]|(opus|sonnet)-5-[5-9]|\w+-[6-9])\b")
@@ -20,6 +20,13 @@ def thinking_within(thinking: Any, cap: int) -> Json | None:
         return {"type": "disabled"}
     # A new budget spoils the cached messages, so it moves in steps, and not with each turn's cap.
     return {**thinking, "budget_tokens": 1 << room.bit_length() - 1}
+
+
+def without_thinking(fields: Json) -> Json:
+    """The change that must go with turning thinking off: an edit that clears it is then an error."""
+    edits = objs(obj(fields, "context_management").get("edits"))
+    kept = [each for each in edits if not str(each.get("type")).startswith("clear_thinking")]
+    return {} if kept == edits else {"context_management": {**fields["context_management"], "edits": kept}}
 
 
 def can_be_forced(model: str) -> bool:

@@ -19,6 +19,7 @@ DROP = object()
 
 _LOWER_CAPS = (8_192, 4_096, 2_048, 1_024)
 _ABOUT_THE_CAP = re.compile(r"max(imum)?.{0,24}(tokens|len)|context (length|size|window)", re.IGNORECASE)
+_SPARE = ("stream_options", "parallel_tool_calls")
 #: The optional fields that each server has rejected.
 _rejected: Recent[Model, frozenset[str]] = Recent(2_000)
 
@@ -77,6 +78,8 @@ class Dialect:
     bounce: Json | None = None
     #: Whether the usage that has been read is whole, and whether nothing more can come.
     final = over = False
+    #: Whether the output has ended, so that only its usage is still to come.
+    ending = False
 
     #: Matches the end of the path.
     path: ClassVar[re.Pattern[str]]
@@ -88,6 +91,7 @@ class Dialect:
         #: The optional fields that `changes` added, and the cap that it gave a request that had none.
         self._added: list[str] = []
         self._added_cap = self._ceiling = 0
+        self._dropped: list[str] = []
 
     @classmethod
     def speaks(cls, target: Target, body: Json) -> bool:
@@ -135,8 +139,7 @@ class Dialect:
         """The body to send, if it must differ."""
         self._added, self._added_cap, self.edits = [], 0, False
         if grant.cap is not None and self.ask.cap is None:
-            self._added_cap = min(grant.cap, self._ceiling or grant.cap)
-            grant = grant._replace(cap=self._added_cap)
+            grant = grant._replace(cap=self._cap_to_add(grant.cap))
         changes = self.changes(grant)
         if all(self.body.get(name, DROP) == value for name, value in changes.items()):
             return None
@@ -148,25 +151,39 @@ class Dialect:
         return bool(self._added or self._added_cap)
 
     def corrected(self, error: str) -> bool:
-        """Learn from a rejection. Returns whether another rewrite may do better."""
-        if unknown := [name for name in self._added if self._blames(error, name)]:
-            _rejected.put(self.ask.model, self._rejects.union(unknown))
-            return True
-        if _ABOUT_THE_CAP.search(error) and (lower := [n for n in _LOWER_CAPS if n < self._added_cap]):
+        """Take a rejection. Returns whether another rewrite may do better."""
+        suspects = [name for name in self._added if self._blames(error, name)]
+        lower = [n for n in _LOWER_CAPS if n < self._added_cap] if _ABOUT_THE_CAP.search(error) else []
+        if lower and not suspects:
             self._ceiling = lower[0]
             return True
-        return False
+        # An error may name no field, or quote the whole request. What no limit relies on goes first.
+        spare = [name for name in self._added if name in _SPARE]
+        self._dropped += ([name for name in suspects if name in spare] or suspects or spare)[:1]
+        return bool(suspects or spare)
+
+    def accepted(self) -> None:
+        """Only now is it sure that the field which went last was at fault."""
+        if self._dropped:
+            self._never_send(self._dropped[-1])
+
+    def _never_send(self, name: str) -> None:
+        _rejected.put(self.ask.model, (_rejected.get(self.ask.model) or frozenset()) | {name})
 
     def _blames(self, error: str, name: str) -> bool:
         return name in error
 
-    @property
-    def _rejects(self) -> frozenset[str]:
-        return _rejected.get(self.ask.model) or frozenset()
+    def _is_rejected(self, name: str) -> bool:
+        return name in self._dropped or name in (_rejected.get(self.ask.model) or ())
+
+    def _cap_to_add(self, cap: int) -> int:
+        """A cap that the caller did not set may be above the model's own."""
+        self._added_cap = min(cap, self._ceiling or cap)
+        return self._added_cap
 
     def _optional(self, name: str, value: object) -> Json:
         """A change that some servers reject. It is tried until this one does."""
-        if name in self._rejects:
+        if self._is_rejected(name):
             return {}
         self._added.append(name)
         return {name: value}

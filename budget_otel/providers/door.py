@@ -1,6 +1,7 @@
 """Every request that a transport sees in a run comes here. Those that are not for a model go straight on."""
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from opentelemetry.context import Context, attach, create_key, detach, get_curre
 
 from budget_otel.call import PRICED
 from budget_otel.models.attempt import outside_any_run
-from budget_otel.models.request import ADAPTER, adapter_in
+from budget_otel.models.request import ADAPTER, adapter_in, offer_in
 from budget_otel.models.worst_case import HELD
 from budget_otel.providers import endpoints
 from budget_otel.providers.dialect import Dialect, Target
@@ -87,7 +88,7 @@ def _leaving(wire: Wire, target: Target, budgeted: bool) -> Iterator[Exchange | 
     context, baggage = get_current(), wire.headers.get("baggage", "")
     headers = {"baggage": _RUN_ID.sub("", baggage).strip(", ")} if MEMBER in baggage else {}
     outbound = set_value(_SENDING, wire.path, without_run_id(context))
-    run, mixins = run_in(context) if dialect or spends else None, endpoints.sdk_errors(wire.headers)
+    run, mixins = run_in(context) if dialect or spends else None, _mixins(wire)
     try:
         if run is not None and dialect is not None:
             yield Exchange(wire, dialect, run, set_value(RUN, run, outbound), headers, mixins)
@@ -127,6 +128,8 @@ def _recognise(wire: Wire, target: Target) -> tuple[Dialect | None, str | None]:
             return None, "tokens"
         if dialect := endpoints.dialect_for(target):
             return dialect, None
+    if target.provider and endpoints.is_other_format(wire.path):
+        return None, None if offer_in(get_current()) else "tokens"
     return None, endpoints.unmeterable(wire.path) if target.provider else None
 
 
@@ -137,6 +140,17 @@ def _reject_if_limited(run: Run, context: Context, what: str, spends: str) -> No
             raise Mistake(
                 f"{what} cannot be metered, so the limits of {account.policy.name!r} could not hold. "
                 "Make the request in a tool with a fixed price: @traced_budget(usd=...)."
+                + ' Or wrap it with kind="model", and call record_usage.'
+                * endpoints.is_other_format(what)
             )
     if not context.get(PRICED):
         run._meter.unmetered()
+
+
+class _ClientError(Exception):
+    status_code = 400
+
+
+def _mixins(wire: Wire) -> list[type[Exception]]:
+    """What an error of ours must also be, so that it is not retried. LiteLLM goes by its status."""
+    return endpoints.sdk_errors(wire.headers) + [_ClientError] * ("litellm" in sys.modules)

@@ -38,12 +38,15 @@ _SPENDS_TOKENS = re.compile(
 )
 _SPENDS_MONEY = re.compile(
     r"""(/images/\w+ | /audio/(speech|transcriptions|translations) | /videos(/edits|/extensions|/[^/]+/remix)?
-    | /containers | /(rerank|ocr|async-invoke) | /model/.+/invoke(-with-response-stream)?
+    | /vector_stores/[^/]+/search | /containers
+    | /(rerank|ocr|async-invoke) | /model/.+/invoke(-with-response-stream)?
     | /models/[^/]+(?<!count-tokens):(predict|predictLongRunning|rawPredict|streamRawPredict)
     | /guardrail/.+/apply
     )/?$""",
     re.VERBOSE,
 )
+#: Models in formats that no dialect reads. An adapter, or a function with `kind="model"`, can meter them.
+_OTHER_FORMATS = re.compile(r"/(api/(chat|generate)|v[12]/(chat|generate|embed))/?$")
 _SOCKETS = re.compile(
     r"/(responses|realtime(/translations)?|live(/sessions.*)?)/?$|BidiGenerate(Content|Music)"
 )
@@ -99,6 +102,10 @@ def dialect_for(target: Target) -> Dialect | None:
 def dialect_of_reply(reply: Json) -> Dialect | None:
     """The dialect of a reply or an event whose request was not seen."""
     return next((kind(Target(), {}) for kind in _DIALECTS if kind.wrote(reply)), None)
+
+
+def is_other_format(path: str) -> bool:
+    return bool(_OTHER_FORMATS.search(path))
 
 
 def unmeterable(path: str, *, socket: bool = False) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from opentelemetry.context import Context, attach, detach
 
-from budget_otel.models.attempt import Attempt
+from budget_otel.models.attempt import Attempt, status_of
 from budget_otel.models.request import Request
 from budget_otel.providers import signing
 from budget_otel.providers.dialect import Dialect, Json, encoded
@@ -93,9 +93,13 @@ class Exchange:
             self.attempt.start()
             with self._inside():
                 while (request := self._prepared()) is not None:
-                    response = wire.send(request)
-                    if not (self._may_correct(response) and self._corrected(wire.error_body(response))):
-                        return self._answered(response)
+                    with self._correcting():
+                        response = wire.send(request)
+                        error = (
+                            wire.error_body(response) if self._may_correct(wire.status(response)) else None
+                        )
+                        if error is None or not self._corrected(error):
+                            return self._answered(response, was_read=error is not None)
         return self._bounced()
 
     async def send_async(self) -> Any:
@@ -104,13 +108,22 @@ class Exchange:
             await self.attempt.start_async()
             with self._inside():
                 while (request := self._prepared()) is not None:
-                    response = await in_time(wire.send(request))
-                    if not (
-                        self._may_correct(response)
-                        and self._corrected(await in_time(wire.error_body(response)))
-                    ):
-                        return self._answered(response)
+                    with self._correcting():
+                        response = await in_time(wire.send(request))
+                        rejected = self._may_correct(wire.status(response))
+                        error = await in_time(wire.error_body(response)) if rejected else None
+                        if error is None or not self._corrected(error):
+                            return self._answered(response, was_read=error is not None)
         return self._bounced()
+
+    @contextmanager
+    def _correcting(self) -> Iterator[None]:
+        """A client may be set to raise for an error status."""
+        try:
+            yield
+        except Exception as error:
+            if not (self._may_correct(status_of(error)) and self._corrected(b"")):
+                raise
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
@@ -130,12 +143,10 @@ class Exchange:
         except BaseException as error:
             if isinstance(error, BudgetExceeded):
                 self._sent.refusal = error
-            self._failed(error, transient=self.attempt.admitted and isinstance(error, Exception))
+            self._sent.failed = self._dialect
+            self._sent.transient = self.attempt.admitted and isinstance(error, Exception)
+            self.attempt.finish(error)
             raise
-
-    def _failed(self, error: BaseException, *, transient: bool) -> None:
-        self._sent.failed, self._sent.transient = self._dialect, transient
-        self.attempt.finish(error)
 
     def _prepared(self) -> Changed | None:
         """`None` if the SDK must send it again in another form."""
@@ -153,21 +164,31 @@ class Exchange:
         self.attempt.finish(None)
         return self._wire.bounced(encoded(self._dialect.bounce))
 
-    def _may_correct(self, response: Any) -> bool:
-        return self._dialect.guessed and self._wire.status(response) in (400, 422)
+    def _may_correct(self, status: int) -> bool:
+        return status in (400, 422) and self._dialect.guessed
 
     def _corrected(self, error: bytes) -> bool:
         return self._dialect.corrected(error.decode(errors="replace"))
 
-    def _answered(self, response: Any) -> Any:
-        status = self._wire.status(response)
+    def _answered(self, response: Any, was_read: bool) -> Any:
+        status, reader = self._wire.status(response), Reader(self._dialect, response.headers)
         if 200 <= status < 300:
-            return self._wire.followed(response, Tee(self.attempt, Reader(self._dialect, response.headers)))
+            self._dialect.accepted()
+            return self._wire.followed(response, Tee(self.attempt, reader))
         self._hurry_retry(response.headers)
         self.attempt.report(None)
         # The library follows a redirect with the same request.
-        self._failed(ErrorStatus(status), transient=status in _WORTH_RETRYING or not 400 <= status < 500)
-        return response
+        self._sent.failed, self._sent.transient = (
+            self._dialect,
+            status in _WORTH_RETRYING or not 400 <= status < 500,
+        )
+        if was_read or self.attempt.deadline() is None:
+            self.attempt.finish(ErrorStatus(status))
+            return response
+        self._dialect.edits = False
+        return self._wire.followed(
+            response, Tee(self.attempt, reader, ErrorStatus(status))
+        )  # It too can be slow.
 
     def _hurry_retry(self, headers: Any) -> None:
         """Keep an SDK from sleeping past the deadline before it tries again."""

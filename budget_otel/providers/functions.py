@@ -1,8 +1,11 @@
 """A call of a function with `kind="model"`, and the replies of SDKs that it may return or yield."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-from opentelemetry.context import Context, set_value
+import wrapt
+from opentelemetry.context import Context, attach, detach, set_value
 
 from budget_otel.call import PRICED, run_for
 from budget_otel.models import estimate, receipts
@@ -18,6 +21,7 @@ from budget_otel.runs.activity import Args, Kwargs
 from budget_otel.values.tool import Tool
 
 _TOKENS_A_CHUNK = 8
+_MANAGERS = ("StreamManager", "ResponseContextManager")
 
 
 class FunctionCall(OuterCall):
@@ -44,6 +48,33 @@ class FunctionCall(OuterCall):
         attempt.own_run = own_run
         return attempt
 
+    def call(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        def call_it() -> Any:
+            result = function(*args, **kwargs)
+            return _Unopened(result, self) if type(result).__name__.endswith(_MANAGERS) else result
+
+        return super().call(call_it, (), {})
+
+    def start(self) -> None:
+        if self.attempt is None:  # Else a stream manager is being entered.
+            super().start()
+
+    def resume(self, enter: Callable[[], Any]) -> Any:
+        token = attach(self.context)
+        try:
+            return super().call(enter, (), {})
+        finally:
+            detach(token)
+
+    def finish(self, error: BaseException | None, result: object = None) -> None:
+        if type(result) is not _Unopened:
+            super().finish(error, result)
+
+    def abandon(self) -> None:
+        if self.attempt is not None:
+            self.attempt.report(None)
+        self.finish(None)
+
     def yielded(self, item: Any) -> None:
         self.received += estimate.text_tokens(item) if isinstance(item, str) else _TOKENS_A_CHUNK
         if (event := _as_json(item, only_with_usage=True)) and (dialect := self._dialect_of(event)):
@@ -68,13 +99,42 @@ class FunctionCall(OuterCall):
             # It returned a stream that no transport has seen.
             over_httpx.follow(response, Tee(attempt, Reader(kinds[0](Target(), {}), response.headers)))
             return
-        reply = _as_json(result)
-        if reply and reply.get("object") == "list" and "usage" in reply:
+        if result is not None:
             self.read(result)
-            if self.spend is not None:
-                charged = receipts.find(attempt.run, "function", Model(), self.spend)
-                attempt.report(None if charged else self.spend)  # Embeddings inside it are charged apart.
-        super().settle(attempt, error, result)
+        if self._was_charged(attempt, result):
+            attempt.report(None)
+        super().settle(attempt, error, None)
+
+    def _was_charged(self, attempt: Attempt, result: object) -> bool:
+        """Whether it returned embeddings that were charged inside it, or a reply that it had kept."""
+        spend = self.spend
+        if self._offer is not None and self._offer.embedded and not (spend and spend.output):
+            return not isinstance(result, str) and result is not None
+        receipt = receipts.with_id(attempt.run, spend.id) if spend else None
+        return receipt is not None and receipt.model.url is not None
+
+
+class _Unopened(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """An SDK's stream manager, which sends its request only when it is entered."""
+
+    def __init__(self, manager: Any, call: FunctionCall) -> None:
+        super().__init__(manager)
+        self._self_call = call
+        self._self_dropped = weakref.finalize(self, call.abandon)
+
+    def __enter__(self) -> Any:
+        self._self_dropped.detach()
+        return self._self_call.resume(self.__wrapped__.__enter__)
+
+    async def __aenter__(self) -> Any:
+        self._self_dropped.detach()
+        return await self._self_call.call_async(self.__wrapped__.__aenter__, (), {}, started=True)
+
+    def __exit__(self, *error: Any) -> Any:
+        return self.__wrapped__.__exit__(*error)
+
+    async def __aexit__(self, *error: Any) -> Any:
+        return await self.__wrapped__.__aexit__(*error)
 
 
 def _as_json(item: Any, *, only_with_usage: bool = False) -> Json | None:

@@ -105,6 +105,7 @@ class Gemini(Dialect):
         self._truncated |= "MAX_TOKENS" in ends
         self.reply = {**self.reply, **{name: value for name, value in event.items() if value}}
         if any(ends):
+            self.ending = self.ask.replies == 1
             self.final, self.markers = True, (b"{",)  # The counts may still follow, in an event of their own.
 
     def take_whole(self, reply: Json) -> None:

@@ -14,6 +14,7 @@ _HOSTS = {
     "anthropic": r"api\.anthropic\.com|claude\.googleapis\.com|aws-external-anthropic[\w.-]*\.aws",
     "aws": r"bedrock(-agent)?(-runtime|-mantle)?(-fips)?\.[\w.-]+\.(amazonaws\.com|api\.aws)",
     "azure": r"(openai|cognitiveservices|services\.ai)\.azure\.com",
+    "cohere": r"api\.cohere\.(com|ai)",
     "deepseek": r"api\.deepseek\.com",
     "google": r"(generativelanguage|aiplatform[\w.]*)\.googleapis\.com",
     "groq": r"api\.groq\.com",

@@ -100,6 +100,8 @@ class Messages(Dialect):
             and (less := claude.thinking_within(body.get("thinking"), grant.cap))
         ):
             fixed["thinking"] = less
+        if fixed.get("thinking") in (DROP, {"type": "disabled"}):
+            fixed |= claude.without_thinking(body)
         if grant.tools_off and (messages := self._told()):
             changes["messages"], self.edits, self.edits_every_event = messages, True, True
         if not body.get("thread"):

@@ -87,9 +87,10 @@ class _Httpx(Wire):
         close = response.close
 
         def chunks(name: str, *args: Any, **kwargs: Any) -> Iterator[bytes]:
-            return tee.follow(_own_reader(response, name)(*args, **kwargs), lambda: _hang_up(response))
+            return tee.follow(_restore(response, name)(*args, **kwargs), lambda: _hang_up(response))
 
         def closing() -> None:
+            _restore(response, "close")
             tee.closing()
             close()
 
@@ -116,12 +117,13 @@ class _AsyncHttpx(_Httpx):
         close = response.aclose
 
         async def chunks(name: str, *args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
-            source = _own_reader(response, name)(*args, **kwargs)
+            source = _restore(response, name)(*args, **kwargs)
             async with aclosing(source), aclosing(tee.follow_async(source)) as passed:
                 async for chunk in passed:
                     yield chunk
 
         async def closing() -> None:
+            _restore(response, "aclose")
             tee.closing()
             await close()
 
@@ -143,9 +145,9 @@ def _readers(response: Any) -> tuple[str, ...]:
     return ("iter_bytes",) if "content-encoding" in response.headers else ("iter_bytes", "iter_raw")
 
 
-def _own_reader(response: Any, name: str) -> Any:
-    """One reader may call the other, so the first to be used takes the tee off both."""
-    for each in ("iter_bytes", "iter_raw", "aiter_bytes", "aiter_raw"):
+def _restore(response: Any, name: str) -> Any:
+    """Give a response its own method back, and its readers: one may call another, and be teed twice."""
+    for each in ("iter_bytes", "iter_raw", "aiter_bytes", "aiter_raw", name):
         vars(response).pop(each, None)
     return getattr(response, name)
 

@@ -50,11 +50,18 @@ class _Body(wrapt.ObjectProxy):  # type: ignore[type-arg]
         buffer[: len(data)] = data
         return len(data)
 
+    def readline(self, _size: int = -1) -> bytes:
+        unread, searched = self._self_unread, 0
+        while (end := unread.find(b"\n", searched)) < 0 and (chunk := next(self._chunks(_CHUNK), b"")):
+            searched = len(unread)
+            unread += chunk
+        return self.read(end + 1 or len(unread))
+
     def readlines(self, _hint: int = -1) -> list[bytes]:
-        return self.read().splitlines(keepends=True)
+        return list(self)
 
     def __iter__(self) -> Iterator[bytes]:
-        return iter(self.readlines())
+        return iter(self.readline, b"")
 
     def __enter__(self) -> "_Body":
         return self
@@ -107,7 +114,7 @@ class _Prepared(Wire):
         return response.content
 
     def followed(self, response: Any, tee: Tee) -> Any:
-        if tee.edits:
+        if response.headers.pop("content-encoding", None) or tee.edits:  # The tee decompresses it.
             response.headers.pop("content-length", None)
         response.raw = _Body(response.raw, tee)
         tee.await_reader(response.raw)

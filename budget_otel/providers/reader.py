@@ -129,7 +129,10 @@ class Reader:
         )
 
     def _event(self, raw: bytes) -> bytes:
-        if not self._wanted(raw) or (event := _parsed(b"\n".join(_DATA.findall(raw)))) is None:
+        data = b"\n".join(_DATA.findall(raw)) if self._wanted(raw) else b""
+        if data == b"[DONE]":
+            self.dialect.take_end()
+        if not data or (event := _parsed(data)) is None:
             return raw
         shown = self._read(event)
         if shown is event or shown is None:

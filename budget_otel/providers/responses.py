@@ -16,6 +16,8 @@ _HOSTED = {
     "image_generation": "images",
 }
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
+_USUAL_PATH = re.compile(r"(^|/v\d\w*|/openai)/responses")
+_OWN_FIELDS = {"max_output_tokens", "previous_response_id", "instructions", "tools", "stream", "reasoning"}
 _LOWEST_CAP = 16
 
 
@@ -24,12 +26,15 @@ class Responses(OpenAIDialect):
 
     @classmethod
     def speaks(cls, target: Target, body: Json) -> bool:
+        if target.provider or str(obj(body, "prompt").get("id")).startswith("pmpt_"):
+            return True
         asks = (
             isinstance(body.get("input"), str | list)
             or "previous_response_id" in body
             or "conversation" in body
         )
-        return target.provider or (asks and cls._is_named(target, body)) or "id" in obj(body, "prompt")
+        # Any survey may have responses, with a model and an input.
+        return asks and "model" in body and bool(_USUAL_PATH.search(target.path) or _OWN_FIELDS & body.keys())
 
     @classmethod
     def wrote(cls, reply: Json) -> bool:

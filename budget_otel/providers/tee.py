@@ -13,8 +13,9 @@ from budget_otel.runs import alarms
 class Tee:
     """The attempt ends when its usage is known, or when the reply ends, fails, closes or is collected."""
 
-    def __init__(self, attempt: Attempt, reader: Reader) -> None:
-        self._attempt, self._reader = attempt, reader
+    def __init__(self, attempt: Attempt, reader: Reader, rejection: Exception | None = None) -> None:
+        self._attempt, self._reader, self._rejection = attempt, reader, rejection
+        self._last_output = b""
         self._deadline = attempt.deadline()
         self._alarm: alarms.Alarm | None = None
         self._open, self._pulling, self._hung_up = [True], False, False
@@ -26,7 +27,8 @@ class Tee:
 
     def await_reader(self, response: object) -> None:
         """The caller reads the reply when it likes, or drops it. The tee keeps no reference to it."""
-        self._attempt.charge.outlast(lambda: self._usage()[0])
+        if self._rejection is None:
+            self._attempt.charge.outlast(lambda: self._usage()[0])
         weakref.finalize(response, self._end, None).atexit = False
 
     def follow(self, chunks: Iterator[bytes], hang_up: Callable[[], object]) -> Generator[bytes, None, None]:
@@ -82,15 +84,17 @@ class Tee:
                 self._alarm.cancel()
 
     def _take(self, chunk: bytes) -> bytes:
-        passed = self._reader.feed(chunk)
-        if self._reader.dialect.over:
+        passed, dialect = self._last_output + self._reader.feed(chunk), self._reader.dialect
+        if dialect.over:
             self._end(None)
         elif self._deadline is not None and self._pulling:
             self._attempt.check_time()
-        return passed
+        # A caller may stop reading when it has the last output, so that waits for the usage just behind it.
+        self._last_output = passed if dialect.ending and self._open else b""
+        return b"" if self._last_output else passed
 
     def _rest(self) -> bytes:
-        rest = self._reader.end()
+        rest, self._last_output = self._last_output + self._reader.end(), b""
         self._end(None)
         return rest
 
@@ -116,4 +120,4 @@ class Tee:
             spend, metered = self._usage()
             self._attempt.report(spend, metered=metered)
         finally:
-            self._attempt.finish(error)
+            self._attempt.finish(error or self._rejection)

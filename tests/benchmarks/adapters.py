@@ -1,4 +1,4 @@
-"""What `budgeted(client)` adds to an SDK's own time, against a model in another process on loopback."""
+"""What a run's limits add to an SDK's own time, against a model in another process on loopback."""
 
 import multiprocessing
 import time
@@ -39,7 +39,7 @@ def remote_model():
 
 
 def adapters():
-    heading("Model adapters, with token and dollar limits")
+    heading("Model requests, with token and dollar limits")
     turn = {"role": "user", "content": SENTENCE * 11}
     cases = {
         "1 kB": (ROOMY, {"messages": [turn]}, 40),
@@ -55,9 +55,7 @@ def adapters():
             plain = api.kinds()[0](base_url=url, api_key="test")
             for title, (budget, request, n) in cases.items():
                 request = {"model": name, api.cap: 1000, **request}
-                ours, theirs = (
-                    loop(read, api.endpoint(client), request) for client in (api.budgeted(plain), plain)
-                )
+                ours = theirs = loop(read, api.endpoint(plain), request)
                 label = f"{type(plain).__name__}, {title}"
                 compare(
                     label,

@@ -257,3 +257,11 @@ def test_budgets_around_a_graph_that_opens_no_run_are_an_error():
     graph = StateGraph(MessagesState).add_node("tools", node).set_entry_point("tools").compile()
     with pytest.raises(RuntimeError, match="No run of 'q' is open"):
         graph.invoke({"messages": [AIMessage("", tool_calls=[{"name": "search", "args": {}, "id": "1"}])]})
+
+
+def test_an_answer_that_a_budget_cut_is_not_cached(model, chat):
+    model.script, chat.cache = Reply(output_tokens=900), InMemoryCache()
+    agent = create_agent(chat, middleware=[BudgetMiddleware()])
+    with Budget("q", output_tokens=300).run():
+        agent.invoke(QUESTION)
+    assert agent.invoke(QUESTION)["messages"][-1].usage_metadata["output_tokens"] == 900

@@ -73,7 +73,8 @@ def test_importing_loads_no_price_table_sdk_or_framework():
     loaded = script(
         "import sys, budget_otel; print(*{name.partition('.')[0] for name in sys.modules})"
     ).split()
-    heavy = "genai_prices anthropic openai pydantic redis langchain pydantic_ai agents mcp railtracks httpx httpx2 aiohttp"
+    heavy = "genai_prices anthropic openai pydantic redis langchain pydantic_ai agents mcp railtracks"
+    heavy += " httpx httpx2 aiohttp botocore"
     assert "budget_otel" in loaded
     assert not set(heavy.split()) & set(loaded)
 

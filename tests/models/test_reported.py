@@ -1,4 +1,5 @@
 import asyncio
+import functools
 from decimal import Decimal
 
 import httpx
@@ -175,3 +176,32 @@ def test_a_rejection_that_plain_httpx_raises_spends_nothing(seen, model, interce
     with Budget("q", tokens=50_000).run() as run, pytest.raises(httpx.HTTPStatusError):
         ask("word " * 3000)
     assert (run.used.model_calls, run.used.tokens, holds(run)) == (1, 0, [])
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_a_wrapped_functions_stream_manager_is_one_call_of_its_budgets(seen, model, intercept):
+    setup(intercept=intercept)
+    own, api = Budget("own", model_calls=2), Messages(model, wrap=False)
+    request = {"model": "claude-haiku-4-5", "max_tokens": 50, "messages": [{"role": "user", "content": "hi"}]}
+    opener = traced_budget(own, kind="model")(lambda client: client.messages.stream(**request))
+
+    async def read():
+        async with opener(api.aio) as stream:
+            await stream.until_done()
+
+    with Budget("q", model_calls=2, usd=1).run() as run:
+        with opener(api.sync) as stream:
+            stream.until_done()
+        asyncio.run(read())
+    assert (run.used.model_calls, run.used.usd, own.used.usd, holds(run)) == (2, model.bill, model.bill, [])
+
+
+def test_a_wrapped_function_that_returns_a_vector_or_a_kept_reply_adds_no_tokens(model):
+    api = Chat(model, wrap=False)
+    embed = traced_budget(kind="model")(
+        lambda: api.sync.embeddings.create(model="text-embedding-3-small", input="hi").data[0].embedding
+    )
+    ask = traced_budget(kind="model")(functools.cache(lambda: api.ask(model="gpt-4o")))
+    with Budget("q", usd=1).run() as run:
+        embed(), ask(), ask()
+    assert (run.used.tokens, run.used.usd) == (model.tokens, model.bill)

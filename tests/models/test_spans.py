@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 from opentelemetry import context, propagate, trace
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SynchronousMultiSpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ALWAYS_ON, ParentBased, TraceIdRatioBased
 from pydantic_ai import Agent
 from pydantic_ai.capabilities import Instrumentation
@@ -150,10 +150,15 @@ def test_a_provider_that_setup_was_not_given_keeps_its_sampling():
         assert not other.start_span("in a run").is_recording()
 
 
-def test_a_processor_that_is_added_by_hand_charges_every_span_whatever_the_sampler():
-    provider = TracerProvider(sampler=TraceIdRatioBased(0.1))
+@pytest.mark.parametrize("given_at_first", [False, True])
+def test_a_processor_that_is_added_by_hand_charges_every_span_whatever_the_sampler(given_at_first):
+    processors = SynchronousMultiSpanProcessor()
+    if given_at_first:
+        processors.add_span_processor(BudgetSpanProcessor())
+    provider = TracerProvider(sampler=TraceIdRatioBased(0.1), active_span_processor=processors)
     source = provider.get_tracer("library")
-    provider.add_span_processor(BudgetSpanProcessor())
+    if not given_at_first:
+        provider.add_span_processor(BudgetSpanProcessor())
     with Budget("q").run() as run:
         for _ in range(100):
             chat(source, input_tokens=5, output_tokens=1).end()

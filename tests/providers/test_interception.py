@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 import threading
 
 import aiohttp
@@ -83,6 +84,7 @@ def test_a_stream_with_no_sdk_is_charged_and_shows_no_chunk_of_ours(model, libra
     ("path", "body"),
     [
         ("/surveys/7/responses", {"model": "T-1000", "score": 5}),
+        ("/cars/responses", {"model": "Civic", "input": "It drives well."}),
         ("/rooms/3/messages", {"messages": ["hello"]}),
         ("/agent/invoke", {"messages": ["hello"]}),
         ("/v1/sessions", {"project": "browser"}),
@@ -212,3 +214,29 @@ def test_hooks_import_nothing_wait_for_their_libraries_and_come_off():
     """)
     all_on, only_threads = str([True] * 3), str([False, False, True])
     assert printed.splitlines() == ["[]", all_on, str([False] * 3), only_threads, all_on, only_threads]
+
+
+def test_a_reply_still_pickles_and_reads_by_lines(model):
+    url = f"{model.url}/v1/chat/completions"
+    with Budget("q", usd=1).run() as run:
+        assert pickle.loads(pickle.dumps(httpx.post(url, json=CHAT))).json()["choices"]
+        assert b"data: [DONE]\n" in list(requests.post(url, json=CHAT | {"stream": True}, stream=True).raw)
+    assert run.used.usd == model.bill
+
+
+def test_a_field_of_ours_is_taken_back_for_a_client_that_raises_for_an_error(model):
+    model.habit, client = "mistral", httpx.Client(event_hooks={"response": [httpx.Response.raise_for_status]})
+    with Budget("q", tool_calls=1).run() as run:
+        client.post(f"{model.url}/v1/chat/completions", json=CHAT | {"stream": True})
+    assert (run.used.model_calls, run.used.usd) == (1, model.bill)
+
+
+def test_a_providers_other_format_is_rejected_unless_a_wrapper_counts_it(model):
+    def ask():
+        httpx.post(f"{model.url}/api/chat", json=CHAT, headers={"user-agent": "litellm/1"})
+
+    with Budget("q", model_calls=1).run() as run:
+        with pytest.raises(RuntimeError, match='kind="model"'):
+            ask()
+        traced_budget(kind="model")(ask)()
+    assert (len(model.others), run.used.model_calls) == (1, 1)

@@ -200,3 +200,11 @@ def test_tools_that_the_provider_runs_stay_on_in_the_last_request(model):
     with Budget("q", model_calls=1).run() as run:
         Messages(model).ask(extra_body={"tools": [{"type": "web_search_20250305", "name": "web_search"}]})
     assert ("tool_choice" in model.requests[0], run.cut_short) == (False, False)
+
+
+def test_an_edit_that_clears_thinking_goes_when_thinking_does(model):
+    edits = [{"type": "clear_thinking_20251015"}, {"type": "clear_tool_uses_20250919"}]
+    options = {"thinking": {"type": "enabled", "budget_tokens": 4000}, "context_management": {"edits": edits}}
+    with Budget("q", output_tokens=1100).run():
+        Messages(model).ask(cap=8000, extra_body=options)
+    assert model.requests[0]["context_management"] == {"edits": edits[1:]}

@@ -1,3 +1,4 @@
+import time
 from decimal import Decimal
 
 import openai
@@ -6,6 +7,7 @@ import pytest
 from budget_otel import Budget, setup
 from budget_otel.integrations.openai import budgeted
 from examples.scripted_model import ANSWER, Reply
+from examples.scripted_model.wire import Response
 from tests.support import attempt, holds, tool
 from tests.support.clients import Chat, Responses
 
@@ -242,3 +244,61 @@ def test_the_older_completions_are_clamped_for_each_prompt(model):
     with Budget("q", output_tokens=1000).run() as run:
         Chat(model).sync.completions.create(model="gpt-3.5-turbo-instruct", prompt=["a", "b"], max_tokens=900)
     assert (model.requests[0]["max_tokens"], run.used.tokens) == (500, model.tokens)
+
+
+def rejecting(model, *errors):
+    """The server answers its next requests with these errors, and then as scripted."""
+    post, waiting = model.post, list(errors)
+    model.post = lambda *request: Response(400, waiting.pop(0).encode()) if waiting else post(*request)
+
+
+def test_a_cap_that_was_too_large_once_is_still_sent_later(model):
+    model.habit, model.script = "deepseek", Reply(output_tokens=8000)
+    for allowed, cap in ((50_000, 16_000), (1000, 16_000)):
+        with Budget("q", output_tokens=allowed).run() as run:
+            Chat(model).ask(cap=cap, model="deepseek-chat")
+    assert ([request["max_tokens"] for request in model.requests], run.used.output_tokens) == (
+        [8192, 1000],
+        1000,
+    )
+
+
+def test_a_rejection_that_was_not_our_doing_changes_no_later_request(model):
+    rejecting(model, *["bad temperature in {stream_options, tool_choice}"] * 3)
+    with Budget("q", model_calls=1).run(), pytest.raises(openai.BadRequestError):
+        Chat(model).whole("stream", tools=["search"])
+    with Budget("q", model_calls=1).run():
+        Chat(model).whole("stream", tools=["search"])
+    assert (model.requests[0]["tool_choice"], "stream_options" in model.requests[0]) == ("none", True)
+
+
+def test_a_rejection_that_names_no_field_is_tried_without_ours(model):
+    rejecting(model, "bad request")
+    with Budget("q", tool_calls=1).run():
+        Chat(model).whole("stream")
+    assert "stream_options" not in model.requests[0]
+
+
+def test_a_server_that_ignores_the_cap_under_an_openai_name_is_found_out(model):
+    model.habit, model.script = "ollama", Reply(output_tokens=8000)
+    for _ in range(2):
+        with Budget("q", output_tokens=1000).run() as run:
+            Chat(model).ask(cap=None, model="gpt-4o")
+    assert run.used.output_tokens == 1000
+
+
+def test_a_cheap_reply_does_not_erase_a_dear_one(model):
+    model.script = [Reply(), Reply(), Reply(output_tokens=16_000)]
+    for behind in ("gpt-4o", "gpt-4o-mini", "gpt-4o"):
+        model.deployments = {"gpt-4o-mini": behind}
+        with Budget("q", usd="0.01").run():
+            Chat(model).ask(cap=None, model="gpt-4o-mini")
+    assert Decimal("0.009") < model.bills[2] <= Decimal("0.01")
+
+
+def test_a_caller_who_stops_at_the_finish_reason_is_charged_the_bill_and_holds_nothing(model):
+    model.script = Reply(output_tokens=6000, reasoning_tokens=5900, after_event=lambda _: time.sleep(0.01))
+    with Budget("q", usd="0.10").run() as run:
+        stream = Chat(model).ask(cap=None, model="gpt-5", stream=True)
+        next(chunk for chunk in stream if chunk.choices[0].finish_reason)
+        assert (run.used.usd, holds(run)) == (model.bill, [])

@@ -88,3 +88,11 @@ def test_converses_reasoning_is_taken_out_of_a_last_answer_and_the_rest_numbered
         None,
         delta(0, text="Hi"),
     ]
+
+
+def test_a_running_count_before_the_first_chunk_is_not_the_usage():
+    early = b'data: {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 0}}\n\n'
+    path, body = STREAMS["chat"]
+    reader = Reader(dialect_for(Target(path=path, raw=json.dumps(body).encode())), {})
+    reader.feed(early)
+    assert (reader.dialect.final, reader.dialect.over) == (False, False)

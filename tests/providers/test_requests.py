@@ -442,3 +442,11 @@ def test_a_compressed_reply_is_read(api, model, mode):
     with Budget("q", model_calls=1).run() as run:
         assert api.calls(api.whole(mode, tools=["search"])) == []
     assert run.used.usd == model.bill
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_slow_error_does_not_stretch_the_deadline(api, model, mode):
+    model.script = Reply(status=503, keep_alive=30)
+    with Budget("q", seconds=0.3).run() as run, pytest.raises(BudgetExceeded, match="seconds"):
+        api.whole(mode)
+    assert run.used.tokens == 0
