@@ -47,7 +47,7 @@ def find(run: Run, reporter: str, model: Model, spend: Spend, since: int = 0) ->
 
 
 def covers(run: Run, reporter: str, model: Model, since: int) -> bool:
-    """Whether another layer saw a request to this model after `since`, which this reporter has yet to speak of."""
+    """Whether another layer saw a request to this model after `since`, which is new to this reporter."""
     for each in _receipts.get(run, deque()).copy():
         if each.time >= since and reporter not in each.reporters and each.model.could_be(model):
             each.reporters.add(reporter)
