@@ -18,7 +18,6 @@ from budget_otel import budget
 from budget_otel.models import watch
 from budget_otel.models.prices import checked as checked_prices
 from budget_otel.processor import Watching
-from budget_otel.providers import interception
 from budget_otel.runs import patches, settings, threads
 from budget_otel.runs.context import bound
 from budget_otel.stores import Store
@@ -97,7 +96,6 @@ class Handle:
 
 
 _log = logging.getLogger("budget_otel")
-interception.register()
 
 current: Handle | None = None
 _lock = threading.Lock()
@@ -176,6 +174,15 @@ def _check(kind: type, **arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
+def _load_transports() -> None:
+    from budget_otel.providers import interception
+
+    interception.register()
+
+
+patches.load_transports = _load_transports
 
 
 def _default_span_limits() -> SpanLimits:

@@ -6,7 +6,6 @@ from typing import Any, Literal, TypeVar, overload
 
 from budget_otel.budget import Budget
 from budget_otel.call import ToolCall
-from budget_otel.providers.functions import FunctionCall
 from budget_otel.runs.scope import RunScope
 from budget_otel.runs.wrappers import check_wrappable, wrap
 from budget_otel.values import names
@@ -63,13 +62,19 @@ def traced_budget(
         check_wrappable(function)
         _check_not_wrapped(function)
         tool = Tool(names.tidy(name or _name_of(function)), budgets, price, function)
-        wrapper = wrap(function, ToolCall if kind == "tool" else FunctionCall, tool)
+        wrapper = wrap(function, ToolCall if kind == "tool" else _function_call(), tool)
         if kind == "tool":
             names.know(tool.name)
         setattr(wrapper, names.MARK, tool)
         return wrapper
 
     return decorate
+
+
+def _function_call() -> Any:
+    from budget_otel.providers.functions import FunctionCall  # It loads every dialect.
+
+    return FunctionCall
 
 
 def _name_of(function: Any) -> str:

@@ -36,7 +36,7 @@ class _Httpx(Wire):
 
     def body(self) -> bytes | None:
         stream = self._request.stream
-        return b"".join(stream) if isinstance(stream, self._library.ByteStream) else None
+        return b"".join(stream) if type(stream).__name__ == "ByteStream" else None
 
     def buffer(self) -> Any:
         return self._request.read()
@@ -187,6 +187,7 @@ class _Budgeted(wrapt.ObjectProxy):  # type: ignore[type-arg]
 def budgeted(client: Client) -> Client:
     """A copy of an SDK's client that goes through the door, with interception or without."""
     prices.warm()
+    patches.load_transports()
     patches.signing.apply()
     source: Any = client
     http = source._client  # The SDKs have no public way to read the HTTP client that they were given.

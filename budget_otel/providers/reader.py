@@ -30,24 +30,22 @@ class Reader:
 
     def __init__(self, dialect: Dialect, headers: Mapping[str, str]) -> None:
         self.dialect, self._headers = dialect, headers
-        self._first = b""
+        self._first, self.streams = b"", False
         self._buffer = bytearray()
         self._uncounted: list[bytes] = []
         self._uncounted_size = self._output = self._events = 0
         self._metrics: Json = {}
 
-    @property
-    def streams(self) -> bool:
-        return self._first not in (b"", b"{", b"[")
-
     def feed(self, chunk: bytes) -> bytes:
         """Take the next bytes, and return what the caller gets of them."""
-        self._first = self._first or chunk.lstrip()[:1]
-        searched = max(0, len(self._buffer) - 2)
-        self._buffer += chunk
-        passed = (
-            b"" if not self.streams else self._frames() if self._first == b"\0" else self._lines(searched)
-        )
+        if not self._first:
+            self._first = chunk.lstrip()[:1]
+            self.streams = self._first not in (b"", b"{", b"[")
+        if self.streams and self._first != b"\0":
+            passed = self._lines(chunk)
+        else:
+            self._buffer += chunk
+            passed = self._frames() if self.streams else b""
         return passed if self.dialect.edits else chunk
 
     def end(self) -> bytes:
@@ -90,7 +88,10 @@ class Reader:
 
     def _wanted(self, data: bytes) -> bool:
         dialect = self.dialect
-        return not self._events or dialect.edits_every_event or any(mark in data for mark in dialect.markers)
+        for mark in dialect.markers:
+            if mark in data:
+                return True
+        return not self._events or dialect.edits_every_event
 
     def _read(self, event: Any, *, whole: bool = False) -> Any:
         """Returns the event as the caller gets it, or `None`."""
@@ -114,13 +115,16 @@ class Reader:
         shown = self._read(body, whole=True)
         return data if shown is body or shown is None else encoded(shown)
 
-    def _lines(self, searched: int) -> bytes:
+    def _lines(self, events: bytes) -> bytes:
         buffer = self._buffer
-        cut = max(
-            (at + len(end) for end in _EVENT_ENDS if (at := buffer.rfind(end, searched)) >= 0), default=0
-        )
-        events = bytes(buffer[:cut])
-        del buffer[:cut]
+        if buffer or not events.endswith(_EVENT_ENDS):  # Most chunks are whole events.
+            searched = max(0, len(buffer) - 2)
+            buffer += events
+            cut = max(
+                (at + len(end) for end in _EVENT_ENDS if (at := buffer.rfind(end, searched)) >= 0), default=0
+            )
+            events = bytes(buffer[:cut])
+            del buffer[:cut]
         self._keep(events)
         return (
             b"".join([self._event(each) for each in _EVENT.findall(events)])

@@ -70,11 +70,14 @@ class Patches:
 
 
 transports, signing = Patches(), Patches()
+#: Fills those two. `configure` sets it, so that a program that limits only tools never loads the dialects.
+load_transports: Callable[[], None]
 
 
 def intercept(*, for_adapter: bool = False) -> None:
     """Hook the transports. With interception off only an adapter does, for its own requests."""
     if not transports.on and (for_adapter or settings.active.intercept):
+        load_transports()
         signing.apply()
         transports.apply()
 
