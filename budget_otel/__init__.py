@@ -5,8 +5,8 @@ from budget_otel.configure import setup
 from budget_otel.decorator import traced_budget
 from budget_otel.models.reported import record_usage
 from budget_otel.processor import BudgetSpanProcessor
-from budget_otel.runs.context import current_run
-from budget_otel.runs.run import Run
+from budget_otel.runs.context import detached
+from budget_otel.runs.run import Run, current_run
 from budget_otel.values.refusals import BudgetExceeded
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "BudgetSpanProcessor",
     "Run",
     "current_run",
+    "detached",
     "record_usage",
     "setup",
     "traced_budget",

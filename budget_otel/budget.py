@@ -4,9 +4,11 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
+from budget_otel import gate
 from budget_otel.runs import opening, scope, settings
-from budget_otel.runs.context import current_run
-from budget_otel.runs.run import alive, usage_of
+from budget_otel.runs.context import current, run_in
+from budget_otel.runs.run import usage_of
+from budget_otel.runs.state import alive
 from budget_otel.stores import Store
 from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics
@@ -52,17 +54,20 @@ class Budget(Policy):
     def balance(self, key: Key) -> Balance:
         """A key's account in the current window, read without making a call."""
         account, store = self._window_account(key)
-        store.read([account], strict=True)
+        gate.read(store, [account], strict=True)
         assert account.window is not None
         used = account.tally.used.copy()
         return Balance(
-            Usage.of(used), Remaining.of(self._limits, used), reopening(account.window, account.tally.ends)
+            Usage.of(used),
+            Remaining.of(self.terms.limits, used),
+            reopening(account.window, account.tally.ends),
         )
 
     def instructions(self) -> str:
         """The limits, stated for a system prompt. It is empty for a shadow budget, or one with no limits."""
         sizes = [
-            size(limit_of(name), shown(name, n), name.removeprefix(TOOL)) for name, n in self._limits.items()
+            size(limit_of(name), shown(name, n), name.removeprefix(TOOL))
+            for name, n in self.terms.limits.items()
         ]
         if self.repeats is not None:
             sizes.append(size("repeats", self.repeats, "any one tool"))
@@ -95,15 +100,21 @@ class Budget(Policy):
     def reset_all(self) -> None:
         """Clear this budget's accounts in every run of this process."""
         for reference in alive.valuerefs():
-            if (run := reference()) and (account := run._account_of(self.name)):
-                _reset(account, run._store)
+            # A store that `setup` has since replaced may be gone, and its runs with it.
+            run = reference()
+            if (
+                run
+                and (run.own.closed is None or run.store is settings.store())
+                and (account := run.account_of(self.name))
+            ):
+                _reset(account, run.store)
         if self._last.found:
             _reset(*self._last.found)
 
     def _account_key(self, key: Key | None) -> str:
         if self.window is None:
             raise ValueError(f'A key needs a window, as in Budget({self.name!r}, ..., window="day")')
-        return account_key(self.name, self._window, key)
+        return account_key(self.name, self.terms.window, key)
 
     def _window_account(self, key: Key) -> tuple[Account, Store]:
         account, store = Account(self._account_key(key), self, 0), settings.store()
@@ -111,19 +122,19 @@ class Budget(Policy):
         return account, store
 
     def _find(self) -> tuple[Account, Store] | None:
-        active = current_run()
+        active = run_in(current())
         if active is None:
             return self._last.found
-        for run in active._outward():
-            if account := run._account_of(self.name):
-                return account, run._store
+        for run in active.outward():
+            if account := run.account_of(self.name):
+                return account, run.store
         return None
 
 
 def _reset(account: Account, store: Store) -> None:
     store.reset(account)
     account.marks, account.tools_off = (
-        dict(account.policy._marks) if account.limits or account.policy.window is None else {},
+        dict(account.policy.terms.marks) if account.limits or account.policy.window is None else {},
         None,
     )
 

@@ -11,9 +11,9 @@ from opentelemetry.trace import Span, SpanKind, Tracer, set_span_in_context
 from budget_otel import gate, telemetry
 from budget_otel.runs import settings
 from budget_otel.runs.activity import Activity, Args, Kwargs
-from budget_otel.runs.context import run_in, with_model_accounts
+from budget_otel.runs.context import pinned, run_in, with_model_accounts
 from budget_otel.runs.opening import close, unscoped
-from budget_otel.runs.run import RUN, Run
+from budget_otel.runs.state import RUN, RunState
 from budget_otel.stores.account import Account, Denial, refuses
 from budget_otel.telemetry import metrics, spans
 from budget_otel.values.refusals import BudgetExceeded, Refusal, error_for
@@ -26,10 +26,10 @@ PRICED = create_key("budget_otel.priced")
 _INTERNAL = SpanKind.INTERNAL
 
 
-def run_for(tool: Tool, context: Context) -> tuple[Run, Context, bool]:
+def run_for(tool: Tool, context: Context) -> tuple[RunState, Context, bool]:
     """The run of a wrapped call, a context that has it, and whether it was made for this call alone."""
-    if run := run_in(context):
-        return run, set_value(RUN, run, context), False
+    if run := run_in(context := pinned(context)):
+        return run, context, False
     if any(not policy.shadow for policy in tool.policies) or settings.active.require_run:
         raise RuntimeError(
             f"{tool.name}() was called outside any run, so its limits could not hold. Open one around "
@@ -44,7 +44,7 @@ class Call(Activity):
 
     __slots__ = ("accounts", "own_run", "own_span", "refusal", "run", "span", "started")
 
-    run: Run
+    run: RunState
     accounts: Sequence[Account]
     started: float
     span: Span | None
@@ -124,19 +124,19 @@ class ToolCall(Call):
             self.run, self.accounts = host.run, [each for each in host.accounts if each not in host.timed]
             self._cover_requests(host.accounts)
             return
-        if RUN not in context:
-            _, self.context, self.own_run = run_for(tool, self.context)
-        run: Run = self.context[RUN]  # type: ignore[assignment]
+        run: RunState | None = context.get(RUN)
+        if run is None:
+            run, self.context, self.own_run = run_for(tool, self.context)
         self.run = run
-        self.accounts = accounts = self._accounts_in(run) if tool.policies else run._accounts
-        counts_repeats = run._counts_repeats or tool.counts_repeats
+        self.accounts = accounts = self._accounts_in(run) if tool.policies else run.accounts
+        counts_repeats = run.counts_repeats or tool.counts_repeats
         repeat = tool.fingerprint(self.args, self.kwargs) if counts_repeats else None
         denials = gate.admit(run, accounts, tool.amounts, repeat)
         admitted = not (denials and refuses(denials))
         self.started = monotonic()
-        if run._tracer is not None:
+        if run.tracer is not None:
             try:
-                self._trace(run._tracer, run, admitted)
+                self._trace(run.tracer, run, admitted)
             except Exception as error:
                 telemetry.failed(error)
         self._count(admitted)
@@ -151,18 +151,20 @@ class ToolCall(Call):
         """Make the model requests inside this tool answer to its own budgets and its price."""
         tool = self.tool
         if tool.bounds_models:
-            own = [each for each in accounts if each.policy in tool.policies and each.policy._bounds_models]
+            own = [
+                each for each in accounts if each.policy in tool.policies and each.policy.terms.bounds_models
+            ]
             self.context = with_model_accounts(own, self.context)
         if tool.cost:
             self.context = set_value(PRICED, True, self.context)
 
-    def _accounts_in(self, run: Run) -> Sequence[Account]:
-        return run._accounts_with(self.tool.policies)
+    def _accounts_in(self, run: RunState) -> Sequence[Account]:
+        return run.accounts_with(self.tool.policies)
 
     def _count(self, admitted: bool) -> None:
         # As `BudgetMeter.charged` does, but every tool call passes here, so its wrappers are spared.
         try:
-            tool, meters = self.tool, self.run._meter
+            tool, meters = self.tool, self.run.meter
             meter = meters.calls.get(tool.key) or meters.call(tool.key)
             if admitted:
                 self.meter = meter
@@ -177,12 +179,12 @@ class ToolCall(Call):
     def _their_span(self) -> Span | None:
         return spans.opened_for(self.tool.name, self.context)
 
-    def _trace(self, tracer: Tracer, run: Run, admitted: bool) -> None:
-        tool, context, own, limited = self.tool, self.context, run._own, run._limited
+    def _trace(self, tracer: Tracer, run: RunState, admitted: bool) -> None:
+        tool, context, own, limited = self.tool, self.context, run.own, run.limited
         attributes: dict[str, Any] = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": tool.name,
-            "budget.name": own.policy._label,
+            "budget.name": own.policy.terms.label,
             "budget.run.id": run.id,
             "budget.outcome": "charged" if admitted else "refused",
             "budget.tool_calls.used": own.tally.used["tool_calls"],
@@ -192,7 +194,7 @@ class ToolCall(Call):
             attributes["budget.tool_calls.remaining"] = left if left > 0 else 0
         if tool.cost and admitted:
             attributes["budget.cost.usd"] = tool.cost
-        may_be_open = context is not run._context or spans.last_tool_span.get()
+        may_be_open = context is not run.context or spans.last_tool_span.get()
         if may_be_open and (theirs := self._their_span()):
             self.span, self.own_span = theirs, False
             spans.annotate(theirs, attributes)

@@ -15,11 +15,10 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from prometheus_client import REGISTRY, CollectorRegistry
 
 from budget_otel import budget
-from budget_otel.models import watch
 from budget_otel.models.prices import checked as checked_prices
 from budget_otel.processor import Watching
 from budget_otel.runs import patches, settings, threads
-from budget_otel.runs.context import bound
+from budget_otel.runs.context import run_of_span
 from budget_otel.stores import Store
 from budget_otel.telemetry import guarded, metrics, otlp, sampling, spans
 from budget_otel.telemetry.sampling import unsampled
@@ -27,8 +26,9 @@ from budget_otel.telemetry.server import MetricsServer
 from budget_otel.values.usage import Dollars
 
 if TYPE_CHECKING:
-    from redis import Redis
+    from redis import Redis, RedisCluster
     from redis.asyncio import Redis as AsyncRedis
+    from redis.asyncio import RedisCluster as AsyncRedisCluster
 
 
 class _Installed(Watching):
@@ -38,8 +38,7 @@ class _Installed(Watching):
         self.exports: tuple[SpanProcessor, ...] = ()
 
     def on_end(self, span: ReadableSpan) -> None:
-        if watch.watched:  # As the parent does, without a further call for every span of the process.
-            watch.ended(span)
+        super().on_end(span)
         if unsampled.traces:
             unsampled.ended(span)
         for export in self.exports:
@@ -59,45 +58,56 @@ class _Installed(Watching):
             self.remove(export)
 
 
-class Handle:
-    """What `setup` returns."""
+class Wiring:
+    """What `setup` has put in place, until it is shut down."""
 
     def __init__(self) -> None:
-        self._registry = REGISTRY
-        self._server: MetricsServer | None = None
-        self._stores: list[Store] = []
-        self._providers: list[TracerProvider] = []
-        self._exporters: list[SpanExporter] = []
-        self._undo = ExitStack()
+        self.registry = REGISTRY
+        self.server: MetricsServer | None = None
+        self.stores: list[Store] = []
+        self.providers: list[TracerProvider] = []
+        self.exporters: list[SpanExporter] = []
+        self.undo = ExitStack()
+        self.handle = Handle(self)
 
-    @property
-    def metrics_url(self) -> str | None:
-        """Where `/metrics` is served, if `setup` was given a port."""
-        return self._server.url if self._server else None
+    def export(self, provider: TracerProvider, export: SpanProcessor) -> None:
+        processor = _installed[provider]
+        processor.exports += (export,)
+        self.undo.callback(processor.remove, export)
 
     def shutdown(self) -> None:
-        """Export the waiting spans, stop the server, remove our patches, and restore the defaults."""
         global current
         with _lock:
             if current is self:
-                if self._server:
-                    self._server.stop()
-                current = self._server = None
-                self._undo.close()
+                if self.server:
+                    self.server.stop()
+                current = self.server = None
+                self.undo.close()
                 patches.remove_all()
                 settings.active = settings.Settings()
                 metrics.active = metrics.of(REGISTRY)
                 spans.provider = None
 
-    def _export(self, provider: TracerProvider, export: SpanProcessor) -> None:
-        processor = _installed[provider]
-        processor.exports += (export,)
-        self._undo.callback(processor.remove, export)
+
+class Handle:
+    """What `setup` returns."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+
+    @property
+    def metrics_url(self) -> str | None:
+        """Where `/metrics` is served, if `setup` was given a port."""
+        return self._wiring.server.url if self._wiring.server else None
+
+    def shutdown(self) -> None:
+        """Export the waiting spans, stop the server, remove our patches, and restore the defaults."""
+        self._wiring.shutdown()
 
 
 _log = logging.getLogger("budget_otel")
 
-current: Handle | None = None
+current: Wiring | None = None
 _lock = threading.Lock()
 _installed: WeakKeyDictionary[TracerProvider, _Installed] = WeakKeyDictionary()
 _made: TracerProvider | None = None
@@ -110,7 +120,7 @@ def setup(
     tracer_provider: trace.TracerProvider | None = None,
     exporter: SpanExporter | None = None,
     registry: CollectorRegistry | None = None,
-    store: "str | Redis | AsyncRedis | None" = None,
+    store: "str | Redis | AsyncRedis | RedisCluster | AsyncRedisCluster | None" = None,
     on_store_error: Literal["refuse", "allow"] | None = None,
     join_baggage: bool | None = None,
     prices: Mapping[str, Mapping[str, Dollars]] | None = None,
@@ -145,29 +155,29 @@ def setup(
         if store is None and settings.active.store_source is None:
             store = os.environ.get(settings.STORE_VARIABLE) or None
         chosen = settings.store() if store is None else settings.active.use_store(store)
-        handle = current = current or Handle()
-        if chosen not in handle._stores:
-            handle._stores.append(chosen)
-            handle._undo.callback(chosen.close)
+        wiring = current = current or Wiring()
+        if chosen not in wiring.stores:
+            wiring.stores.append(chosen)
+            wiring.undo.callback(chosen.close)
         spans.provider = provider = tracer_provider or spans.provider or _global_provider()
         if isinstance(provider, TracerProvider):
-            _install(handle, provider, exporter)
+            _install(wiring, provider, exporter)
         if registry is not None:
-            handle._registry = registry
-        metrics.active = metrics.of(handle._registry)
+            wiring.registry = registry
+        metrics.active = metrics.of(wiring.registry)
         budget.declare_all()
         vars(settings.active).update({name: flag for name, flag in flags.items() if flag is not None})
         patches.intercept()
         if join_baggage:
             threads.follow()
         settings.active.prices.update(rates)
-        serving = handle._server
+        serving = wiring.server
         if metrics_port is not None and not (serving and serving.serves(metrics_host, metrics_port)):
             if serving:
                 serving.stop()
-                handle._server = None
-            handle._server = MetricsServer(metrics_host, metrics_port, lambda: handle._registry)
-        return handle
+                wiring.server = None
+            wiring.server = MetricsServer(metrics_host, metrics_port, lambda: wiring.registry)
+        return wiring.handle
 
 
 def _check(kind: type, **arguments: object) -> None:
@@ -213,18 +223,18 @@ def _export_late(provider: TracerProvider, span: ReadableSpan) -> None:
     (tracer.span_processor if isinstance(tracer, Tracer) else _installed[provider]).on_end(span)
 
 
-def _install(handle: Handle, provider: TracerProvider, exporter: SpanExporter | None) -> None:
+def _install(wiring: Wiring, provider: TracerProvider, exporter: SpanExporter | None) -> None:
     if provider not in _installed:
         _installed[provider] = _Installed()
         provider.add_span_processor(_installed[provider])
-    if provider not in handle._providers:
-        handle._providers.append(provider)
-        handle._undo.callback(sampling.record_within(provider, bound, partial(_export_late, provider)))
+    if provider not in wiring.providers:
+        wiring.providers.append(provider)
+        wiring.undo.callback(sampling.record_within(provider, run_of_span, partial(_export_late, provider)))
     # An application that made its own provider has its own exporters, and would get each span twice.
     if exporter is None and provider is _made and not _installed[provider].exports:
         exporter = otlp.from_environment()
-    if exporter is not None and exporter not in handle._exporters:
-        handle._exporters.append(exporter)
+    if exporter is not None and exporter not in wiring.exporters:
+        wiring.exporters.append(exporter)
         # Refused runs arrive whole, and an exemplar must not point at a span that a full queue dropped.
         size = None if "OTEL_BSP_MAX_QUEUE_SIZE" in os.environ else sampling.MAX_SPANS
         try:
@@ -232,4 +242,4 @@ def _install(handle: Handle, provider: TracerProvider, exporter: SpanExporter | 
         except ValueError as error:
             _log.warning("An OTEL_BSP_* variable is not valid, so the defaults apply: %s", error)
             batches = BatchSpanProcessor(exporter, sampling.MAX_SPANS, 5_000, 512, 30_000)
-        handle._export(provider, batches)
+        wiring.export(provider, batches)

@@ -47,9 +47,9 @@ def traced_budget(
         raise ValueError(f'kind must be "tool" or "model", got {kind!r}')
     for budget in budgets if kind == "model" else ():
         if (
-            not budget._bounds_models
+            not budget.terms.bounds_models
             and budget.seconds is None
-            and (budget._limits or budget.repeats is not None)
+            and (budget.terms.limits or budget.repeats is not None)
         ):
             raise ValueError(f"{budget!r} limits only tools, so it would do nothing here. Use model_calls=.")
     price = 0 if usd is None else money("usd", usd)

@@ -1,27 +1,83 @@
-"""Admit, settle and refuse: the only way that anything is charged."""
+"""Admit, settle and refuse: the only way that anything is charged, and the only place that waits for a store.
 
-from collections.abc import Iterable, Sequence
+A thread waits for its store. An event loop does not: it awaits `off_loop`, or has its work done `soon`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from math import inf
 from time import monotonic
+from typing import TypeVar
 
 from opentelemetry.trace import Span
 
-from budget_otel.runs.run import CUT_SHORT, MAX_REFUSALS, TOOLS_OFF, Run
+from budget_otel.runs import loops
+from budget_otel.runs.state import CUT_SHORT, MAX_REFUSALS, TOOLS_OFF, RunState
+from budget_otel.stores import Record, Store, workers
 from budget_otel.stores.account import Account, Denial, Hold, refuses
+from budget_otel.stores.outbox import in_store
 from budget_otel.telemetry import metrics, spans
-from budget_otel.values.refusals import Refusal, unavailable, wording
+from budget_otel.values.refusals import HAS_CLOSED, Refusal, unavailable, wording
 from budget_otel.values.usage import TOOL, Amounts, limit_of, shown
 from budget_otel.values.windows import reopening
 
+T = TypeVar("T")
+
+
+def may_wait() -> bool:
+    """False on an event loop, and where the garbage collector has interrupted a step."""
+    return not (in_store.get() or loops.on_event_loop())
+
+
+@contextmanager
+def without_waiting() -> Iterator[None]:
+    token = in_store.set(True)
+    try:
+        yield
+    finally:
+        in_store.reset(token)
+
+
+async def off_loop(store: Store, work: Callable[[], T]) -> T:
+    """Do work that may wait for a store. A cancellation waits for it too."""
+    return await loops.in_thread(work) if store.is_shared else work()
+
+
+def soon(store: Store, work: Callable[[], object]) -> None:
+    """Do work that may wait for a store: now if this thread may wait, and else in the background."""
+    if store.is_shared and not may_wait():
+        workers.submit(work)
+    else:
+        work()
+
+
+def read(store: Store, accounts: Sequence[Account], *, strict: bool = False) -> None:
+    store.read(accounts, strict=strict)
+
+
+def lookup(store: Store, run_id: str) -> Record | None:
+    return store.lookup(run_id)
+
+
+def publish(run: RunState) -> None:
+    run.store.publish(run)
+
+
+def withdraw(run: RunState, accounts: Sequence[Account], *, joinable: bool) -> None:
+    run.store.withdraw(run, accounts, joinable=joinable)
+
 
 def admit(
-    run: Run,
+    run: RunState,
     accounts: Sequence[Account],
     amounts: Amounts,
     repeat: str | None = None,
     hold: Hold | None = None,
 ) -> Sequence[Denial]:
     """Charge a call if it fits. The denials are all enforced, or all shadow: then the call was charged."""
+    if run.fault:
+        return (Denial(run.own, "store", 0, 0, run.fault),)
     late: tuple[Denial, ...] = ()
     for account in accounts:
         if account.deadline is not None:
@@ -32,48 +88,40 @@ def admit(
                 if not account.shadow:
                     return (overtime(account),)
                 late += (overtime(account),)
-    denials = run._store.admit(accounts, amounts, repeat, hold)
+    denials = run.store.admit(accounts, amounts, repeat, hold)
     if denials and refuses(denials):
         return denials
     for account in accounts:
-        marks = account.marks
+        marks, tally = account.marks, account.tally  # Another thread may take a mark, or replace the tally.
         for counter in amounts:
-            if counter in marks and account.tally.used.get(counter, 0) >= marks[counter]:
-                _warn(run, account, counter, account.tally.used[counter])
-        if repeat is not None and account.tally.repeats.get(repeat, 0) >= marks.get("repeats", inf):
-            _warn(run, account, "repeats", account.tally.repeats[repeat])
+            if counter in marks and (used := tally.used.get(counter, 0)) >= marks.get(counter, inf):
+                _warn(run, account, counter, used)
+        if repeat is not None and (used := tally.repeats.get(repeat, 0)) >= marks.get("repeats", inf):
+            _warn(run, account, "repeats", used)
     # One denial for each shadow account.
     return list({denial.account: denial for denial in (*denials, *late)}.values()) if late else denials
 
 
-def settle(run: Run, accounts: Sequence[Account], amounts: Amounts, hold: Hold | None = None) -> None:
-    """Charge what has already been spent. This never refuses, and never waits for the store."""
-
-    def post() -> None:
-        run._store.settle(accounts, amounts, hold)
-        review(run, accounts)
-
-    run._store.soon(post)
+def settle(run: RunState, accounts: Sequence[Account], amounts: Amounts, hold: Hold | None = None) -> None:
+    """Charge what has already been spent. This never refuses, and never makes an event loop wait."""
+    store = run.store
+    store.settle(accounts, amounts, hold, partial(review, run, accounts), wait=store.is_shared and may_wait())
 
 
-def review(run: Run, accounts: Iterable[Account]) -> None:
+def review(run: RunState, accounts: Iterable[Account]) -> None:
     """Give every warning that is due."""
     for account in accounts:
-        for counter, mark in list(account.marks.items()):
+        for counter, mark in account.marks.copy().items():
             used = account.elapsed() if counter == "seconds" else account.tally.used.get(counter, 0)
             if used >= mark:
                 _warn(run, account, counter, used)
 
 
-def _warn(run: Run, account: Account, counter: str, used: float) -> None:
+def _warn(run: RunState, account: Account, counter: str, used: float) -> None:
     if account.marks.pop(counter, None) is not None:
         policy = account.policy
-        owners = (
-            each for each in run._outward() if account in (each._limited, each._account_of(policy.name))
-        )
-        owner = next(owners, run)
         allowed = account.limits[counter] if counter in account.limits else getattr(policy, counter)
-        spans.warned(owner._span, policy._label, counter, allowed, used)
+        spans.warned(run.owner_of(account).span, policy.terms.label, counter, allowed, used)
 
 
 def first_deadline(accounts: Iterable[Account]) -> Account | None:
@@ -89,7 +137,7 @@ def overtime(account: Account) -> Denial:
     return Denial(account, "seconds", account.policy.seconds or 0, round(monotonic() - account.opened, 3))
 
 
-def refuse(run: Run, denials: Sequence[Denial], key: tuple[str, str], span: Span | None) -> Refusal:
+def refuse(run: RunState, denials: Sequence[Denial], key: tuple[str, str], span: Span | None) -> Refusal:
     """Record a call's denials on its runs and in the metrics. Returns the refusal that speaks for them."""
     kind, name = key
     if refuses(denials):
@@ -98,38 +146,38 @@ def refuse(run: Run, denials: Sequence[Denial], key: tuple[str, str], span: Span
         if kind == "tool":
             if _stops_all_tools(denial, name) and denial.counter != "store":
                 _turn_tools_off(run, denial.account)
-            for each in run._outward():
-                each._turns.refused += 1
+            for each in run.outward():
+                each.turns.refused += 1
     exemplar = spans.exemplar(span)
-    refusals = [_refusal(denial, name) for denial in denials]
+    refusals = [_refusal(run, denial, name) for denial in denials]
     for denial, refusal in zip(denials, refusals, strict=True):
         metrics.active.budget(denial.account.policy).refused(refusal.limit, refusal.shadow, exemplar)
-        for each in run._outward():
-            if len(each._refusals) < MAX_REFUSALS:
-                each._refusals.append(refusal)
+        for each in run.outward():
+            if len(each.refusals) < MAX_REFUSALS:
+                each.refusals.append(refusal)
     return refusals[0]
 
 
-def cut_short(run: Run) -> None:
+def cut_short(run: RunState) -> None:
     unaware = []
-    for each in run._outward():
-        if not each._own.cut_short:
-            each._own.cut_short = True
-            if each._remote:
-                unaware.append(each._own)
+    for each in run.outward():
+        if not each.own.cut_short:
+            each.own.cut_short = True
+            if each.remote:
+                unaware.append(each.own)
     _tell_owners(run, unaware, CUT_SHORT)
 
 
-def _turn_tools_off(run: Run, account: Account) -> None:
+def _turn_tools_off(run: RunState, account: Account) -> None:
     if account.tools_off != account.tally.ends:
         account.tools_off = account.tally.ends
         _tell_owners(
-            run, [each._own for each in run._outward() if each._remote and each._own is account], TOOLS_OFF
+            run, [each.own for each in run.outward() if each.remote and each.own is account], TOOLS_OFF
         )
 
 
-def _tell_owners(run: Run, accounts: Sequence[Account], counter: str) -> None:
-    if accounts and run._store.blocking:
+def _tell_owners(run: RunState, accounts: Sequence[Account], counter: str) -> None:
+    if accounts:
         settle(run, accounts, {counter: 1})
 
 
@@ -138,7 +186,7 @@ def _stops_all_tools(denial: Denial, name: str) -> bool:
     return denial.account.all_tools and denial.counter not in ("repeats", TOOL + name)
 
 
-def _refusal(denial: Denial, name: str) -> Refusal:
+def _refusal(run: RunState, denial: Denial, name: str) -> Refusal:
     account, counter = denial.account, denial.counter
     policy, limit, allowed = account.policy, limit_of(counter), shown(counter, denial.allowed)
     tool = counter.removeprefix(TOOL) if limit == "per_tool" else name
@@ -146,8 +194,17 @@ def _refusal(denial: Denial, name: str) -> Refusal:
         message = unavailable(denial.reason)
     else:
         scope = _scope(account)
-        message = policy.message or wording(
-            policy._label, limit, allowed, tool, scope=scope, all_tools=_stops_all_tools(denial, name)
+        message = (
+            policy.message
+            or wording(
+                policy.terms.label,
+                limit,
+                allowed,
+                tool,
+                scope=scope,
+                all_tools=_stops_all_tools(denial, name),
+            )
+            + HAS_CLOSED * run.owner_of(account).has_closed
         )
     return Refusal(policy.name, limit, allowed, shown(counter, denial.used), message, name, account.shadow)
 

@@ -6,17 +6,17 @@ from typing import Any
 from weakref import WeakSet
 
 from opentelemetry.baggage import get_baggage
-from opentelemetry.context import Context, get_current
+from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
 
 from budget_otel import gate
 from budget_otel.models import watch
 from budget_otel.models.watch import Watch
 from budget_otel.runs import settings
-from budget_otel.runs.context import MEMBER, bound, inbound_id
-from budget_otel.runs.joining import Joined
+from budget_otel.runs.context import MEMBER, bound, completed, current, inbound_id, known_run, run_of_span
+from budget_otel.runs.joining import Inbound
 from budget_otel.runs.patches import Patches
-from budget_otel.runs.run import RUN, Run
+from budget_otel.runs.state import RUN, RunState
 from budget_otel.stores.account import refuses
 from budget_otel.telemetry import guarded, sampling, spans
 from budget_otel.telemetry.spans import SCOPE
@@ -29,7 +29,7 @@ class Watching(SpanProcessor):
     _charge_tool_spans = False
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
-        context = get_current() if parent_context is None else parent_context
+        context = completed(parent_context)
         if RUN in context:
             if (scope := span.instrumentation_scope) is None or scope.name != SCOPE:
                 self._bind(span, context)
@@ -38,17 +38,18 @@ class Watching(SpanProcessor):
 
     @guarded
     def _bind(self, span: Span, context: Context) -> None:
-        run = bound(context)
+        run = known_run(context) or bound(context)
         if run is None:
             if run_id := inbound_id(context):
                 span.set_attribute("budget.run.id", run_id)
             return
-        if isinstance(run, Joined) and run.found is None:
-            run._store.soon(run.resolve)
+        if isinstance(run, Inbound) and not run.is_resolved:
+            gate.soon(run.store, run.resolve)
         charges_tools = self._charge_tool_spans or settings.active.charge_tool_spans
         watch.started(span, run, context, _charge_tool_span if charges_tools else None)
 
     def on_end(self, span: ReadableSpan) -> None:
+        current()  # If this span was begun before the run, its end has just dropped the run from baggage.
         if watch.watched:
             watch.ended(span)
 
@@ -74,7 +75,7 @@ def _add(add: Any, processors: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(args[0] if args else kwargs.get("span_processor"), BudgetSpanProcessor):
         callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
         if provider := next((each for each in callers if isinstance(each, TracerProvider)), None):
-            sampling.record_within(provider, bound, None)
+            sampling.record_within(provider, run_of_span, None)
         else:
             _without_provider.add(processors)
     return add(*args, **kwargs)
@@ -83,7 +84,7 @@ def _add(add: Any, processors: Any, args: Any, kwargs: Any) -> Any:
 def _make_provider(make: Any, provider: TracerProvider, args: Any, kwargs: Any) -> None:
     make(*args, **kwargs)
     if kwargs.get("active_span_processor") in _without_provider:
-        sampling.record_within(provider, bound, None)
+        sampling.record_within(provider, run_of_span, None)
 
 
 _without_provider: WeakSet[Any] = WeakSet()
@@ -102,18 +103,25 @@ def _charge_tool_span(watch: Watch) -> None:
         if "budget.outcome" in parent.attributes:
             return
     if unclaimed := spans.tool_name(watch.attributes):
-        watch.run._store.soon(
-            lambda: _charge(watch.run, unclaimed, watch.attributes.get("gen_ai.tool.call.arguments"))
-        )
+        _charge(watch.run, unclaimed, watch.attributes.get("gen_ai.tool.call.arguments"))
 
 
-def _charge(run: Run, name: str, arguments: object) -> None:
+def _charge(run: RunState, name: str, arguments: object) -> None:
     """The tool has already run, so it is charged even if it does not fit."""
-    tool = tool_named(name, (account.policy for account in run._accounts))
-    repeat = tool.fingerprint((arguments,), {}) if run._counts_repeats and arguments is not None else None
-    denials = gate.admit(run, run._accounts, tool.amounts, repeat)
-    if denials and not refuses(denials):
-        spans.refused(run._span, gate.refuse(run, denials, tool.key, run._span))
-    elif denials:
-        gate.settle(run, run._accounts, tool.amounts)
-    run._meter.charged(tool.key)
+    tool = tool_named(name, (account.policy for account in run.accounts))
+    repeat = tool.fingerprint((arguments,), {}) if run.counts_repeats and arguments is not None else None
+    # Only shadow refusals and repeats need the store's answer. The rest must be there before the next call.
+    asked = [each for each in run.accounts if each.shadow or (repeat and each.repeats is not None)]
+    if plain := [account for account in run.accounts if account not in asked]:
+        gate.settle(run, plain, tool.amounts)
+    run.meter.charged(tool.key)
+
+    def ask() -> None:
+        denials = gate.admit(run, asked, tool.amounts, repeat)
+        if denials and not refuses(denials):
+            spans.refused(run.span, gate.refuse(run, denials, tool.key, run.span))
+        elif denials:
+            gate.settle(run, asked, tool.amounts)
+
+    if asked:
+        gate.soon(run.store, ask)

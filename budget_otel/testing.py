@@ -22,9 +22,9 @@ __all__ = ["Captured", "capture"]
 class Captured:
     """The spans and metrics of one `capture` block. They stay readable after it."""
 
-    def __init__(self) -> None:
+    def __init__(self, exporter: InMemorySpanExporter) -> None:
         self.registry = CollectorRegistry()
-        self._exporter = InMemorySpanExporter()
+        self._exporter = exporter
 
     def spans(self, prefix: str = "") -> list[ReadableSpan]:
         """The spans whose names start with `prefix`, in the order that they ended."""
@@ -58,12 +58,12 @@ def _shut_down() -> None:
 @contextmanager
 def capture(**options: Any) -> Iterator[Captured]:
     """Run a block under `setup(**options)` and a fresh registry, then put everything back."""
-    captured = Captured()
+    captured = Captured(exporter := InMemorySpanExporter())
     with ExitStack() as stack:
         if not isinstance(trace.get_tracer_provider(), TracerProvider):
             # The public setter works once in a process, and cannot be undone.
             stack.enter_context(patch.object(trace, "_TRACER_PROVIDER", _provider()))
-        stack.enter_context(patch.object(configure, "current", configure.Handle()))
+        stack.enter_context(patch.object(configure, "current", wiring := configure.Wiring()))
         stack.enter_context(patch.object(configure, "_made", None))
         stack.enter_context(patch.object(settings, "active", settings.Settings()))
         stack.enter_context(patch.object(metrics, "active", metrics.active))
@@ -71,7 +71,7 @@ def capture(**options: Any) -> Iterator[Captured]:
         for group in patches.applied():
             stack.callback(group.apply)
         stack.callback(_shut_down)
-        handle = configure.setup(registry=captured.registry, **options)
+        configure.setup(registry=captured.registry, **options)
         if isinstance(spans.provider, TracerProvider):
-            handle._export(spans.provider, SimpleSpanProcessor(captured._exporter))
+            wiring.export(spans.provider, SimpleSpanProcessor(exporter))
         yield captured

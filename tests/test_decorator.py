@@ -232,7 +232,7 @@ def test_blocks_that_generators_leave_out_of_order_leave_no_run_behind():
     def stream(name):
         with Budget(name).run() as run:
             yield
-            yield run in current_run()._outward()
+            yield run._state in current_run()._state.outward()
 
     first, second = stream("first"), stream("second")
     next(first), next(second)

@@ -1,18 +1,18 @@
 """The runs that an adapter opens for one invocation of an agent."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
-from opentelemetry.context import Context, attach, detach, get_current
+from opentelemetry.context import Context
 from opentelemetry.trace import get_current_span, set_span_in_context
 
+from budget_otel import gate
 from budget_otel.budget import Budget
 from budget_otel.integrations._models import governed
 from budget_otel.models.request import Adapter
 from budget_otel.runs.activity import Activity
-from budget_otel.runs.context import blocking, with_run
+from budget_otel.runs.context import current, inside, store_in, with_run
 from budget_otel.runs.opening import Opening
-from budget_otel.stores.waiting import in_thread
 from budget_otel.values.limits import Policy
 
 
@@ -33,7 +33,7 @@ class Invocation(Activity):
     def __init__(self, policies: Sequence[Policy], adapter: Adapter | None = None) -> None:
         """With `adapter`, every model request that is made inside is governed."""
         self._policies, self._adapter = policies, adapter
-        self.context = self._outer = get_current()
+        self.context = self._outer = current()
         self._open: list[Opening] = []
         self._inner: Opening | None = None
 
@@ -55,7 +55,7 @@ class Invocation(Activity):
 
     async def open_async(self) -> "Invocation":
         try:
-            return await in_thread(self.open) if self._policies and blocking(self._outer) else self.open()
+            return await gate.off_loop(store_in(self._outer), self.open) if self._policies else self
         except BaseException as error:
             self.close(error)
             raise
@@ -66,17 +66,12 @@ class Invocation(Activity):
             context = governed(self._adapter, context)
         if self._inner is None or (run := self._inner.run) is None:
             return context
-        if run._span is not None and get_current_span(context) is get_current_span(self._outer):
-            context = set_span_in_context(run._span, context)
+        if run.span is not None and get_current_span(context) is get_current_span(self._outer):
+            context = set_span_in_context(run.span, context)
         return with_run(run, context)
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        token = attach(self.applied(get_current()))
-        try:
-            yield
-        finally:
-            detach(token)
+    def entered(self) -> AbstractContextManager[None]:
+        return inside(self.applied(current()))
 
     @contextmanager
     def spanned(self) -> Iterator[None]:
@@ -92,6 +87,4 @@ class Invocation(Activity):
     def close(self, error: BaseException | None = None) -> None:
         """Close once, without waiting for the store. Later work still answers to the runs."""
         while self._open:
-            opening = self._open.pop()
-            if opening.run is not None:
-                opening.run._store.soon(lambda opening=opening: opening.finish(error))  # type: ignore[misc]
+            self._open.pop().finish(error, wait=False)

@@ -7,13 +7,12 @@ from langchain.agents.middleware import ModelRequest
 from langchain_core.caches import BaseCache
 from langchain_core.exceptions import ModelError
 from langchain_core.globals import get_llm_cache
-from opentelemetry.context import get_current
 
 from budget_otel.integrations._models import CACHED, ModelCall, know_tools
 from budget_otel.models.ask import Ask, Grant
 from budget_otel.models.request import Adapter
 from budget_otel.models.spend import Model, Spend, number
-from budget_otel.runs.context import bound
+from budget_otel.runs.context import current, known_run
 
 #: The retry middlewares leave a ModelError alone.
 ADAPTER = Adapter(ModelError)
@@ -51,8 +50,8 @@ class _WholeAnswers(BaseCache):
 
 
 def _is_cut() -> bool:
-    run = bound(get_current())
-    return run is not None and run._own.cut_short
+    run = known_run(current())
+    return run is not None and run.own.cut_short
 
 
 def model_call(request: ModelRequest[Any]) -> ModelCall:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from opentelemetry.context import Context, get_current, set_value
+from opentelemetry.context import Context, set_value
 
 from budget_otel import gate
 from budget_otel.models import estimate
@@ -14,7 +14,7 @@ from budget_otel.models.outer import OuterCall, under
 from budget_otel.models.request import ADAPTER, Adapter
 from budget_otel.models.spend import Model, Spend
 from budget_otel.runs import patches
-from budget_otel.runs.context import run_in
+from budget_otel.runs.context import current, run_in
 from budget_otel.values import names
 from budget_otel.values.limits import Policy
 
@@ -49,7 +49,7 @@ class ModelCall(OuterCall):
         policies: Sequence[Policy] = (),
     ) -> None:
         """`kind` is the model's class, or `None` if a dialect is known to read its traffic."""
-        self.context = governed(adapter._replace(in_model=True), get_current())
+        self.context = governed(adapter._replace(in_model=True), current())
         self._kind, self._describe, self._read, self._policies = kind, describe, read, policies
 
     @property
@@ -62,7 +62,7 @@ class ModelCall(OuterCall):
             outside_any_run()
             return None
         self.context = under(run, self._policies, self.context)
-        for account in run._accounts_with(self._policies) if self._policies else ():
+        for account in run.accounts_with(self._policies) if self._policies else ():
             account.all_tools |= (
                 account.policy in self._policies
             )  # A budget on a model covers all of its tools.

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opentelemetry.context import get_current, set_value
+from opentelemetry.context import set_value
 from opentelemetry.trace import Span
 
 from budget_otel import gate
 from budget_otel.call import HOST, ToolCall
 from budget_otel.runs.activity import Args, Kwargs
-from budget_otel.runs.context import bound, run_in
-from budget_otel.runs.run import Run
+from budget_otel.runs.context import current, known_run, run_in
+from budget_otel.runs.state import RunState
 from budget_otel.stores.account import Account, refuses
 from budget_otel.telemetry import spans
 from budget_otel.values import names
@@ -42,9 +42,9 @@ class HostedCall(ToolCall):
 
         A call that ends in one of `pauses` waits for a person. It is not charged again when it resumes.
         """
-        context, self.framework_name = get_current(), names.tidy(name)
-        run, self.wrapped = bound(context), getattr(function, names.MARK, None)
-        every = *policies, *(each.policy for each in (run._accounts if run else ()))
+        context, self.framework_name = current(), names.tidy(name)
+        run, self.wrapped = known_run(context), getattr(function, names.MARK, None)
+        every = *policies, *(each.policy for each in (run.accounts if run else ()))
         tool = (
             self.wrapped.also_named(self.framework_name, every) if self.wrapped else tool_named(name, every)
         )
@@ -58,9 +58,9 @@ class HostedCall(ToolCall):
         if self.call_id and outer and (outer.call_id, outer.framework_name, outer.run) == (*identity, run):
             self.run, self.accounts = outer.run, ()  # A second adapter sees the same call.
             return
-        if run is not None and identity in (paused := run._home()._paused):
+        if run is not None and identity in (paused := run.home().paused):
             paused.discard(identity)
-            self.run, self.accounts = run, run._accounts
+            self.run, self.accounts = run, run.accounts
         else:
             self.context = set_value(HOST, None, self.context)
             super().start()
@@ -91,7 +91,7 @@ class HostedCall(ToolCall):
 
     def _charge_again(self, tool: Tool, args: Args, kwargs: Kwargs) -> None:
         run, earlier = self.run, self.accounts
-        self.accounts = run._accounts_with(tool.policies)
+        self.accounts = run.accounts_with(tool.policies)
         gate.settle(run, earlier, {counter: -n for counter, n in self.tool.amounts.items()})
         # The first admission has counted this repeat already, so the second has a digest of its own.
         repeat = f"{tool.fingerprint(args, kwargs)}+" if tool.counts_repeats else None
@@ -107,7 +107,7 @@ class HostedCall(ToolCall):
 
     def finish(self, error: BaseException | None, result: object = None) -> None:
         if isinstance(error, self.pauses):
-            self.run._home()._paused.add((self.call_id, self.framework_name))
+            self.run.home().paused.add((self.call_id, self.framework_name))
         if hasattr(self, "admitted"):
             super()._count(self.admitted)
         super().finish(error)
@@ -116,5 +116,5 @@ class HostedCall(ToolCall):
 class OwnBudgetsCall(HostedCall):
     """A call that answers to the budgets given for it, but is no tool call of the enclosing runs."""
 
-    def _accounts_in(self, run: Run) -> Sequence[Account]:
+    def _accounts_in(self, run: RunState) -> Sequence[Account]:
         return [each for each in super()._accounts_in(run) if each.policy in self.tool.policies]

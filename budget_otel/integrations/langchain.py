@@ -3,12 +3,10 @@
 from typing import Any
 from weakref import WeakSet
 
-from opentelemetry.context import get_current
-
 from budget_otel.budget import Budget
 from budget_otel.integrations._invocation import Invocation, checked
 from budget_otel.integrations._tools import HostedCall
-from budget_otel.runs.context import bound
+from budget_otel.runs.context import current, known_run
 from budget_otel.runs.patches import Patches
 from budget_otel.values.extras import needs_extra
 from budget_otel.values.refusals import BudgetExceeded
@@ -82,9 +80,9 @@ class BudgetMiddleware(AgentMiddleware[Any, Any, Any]):
         return await call.call_async(lambda: handler(rewritten(request, call.grant)), (), {})
 
     def _check_open(self) -> None:
-        run = bound(get_current())
+        run = known_run(current())
         for budget in self.budgets:
-            if run is None or not any(each._policy == budget for each in run._outward()):
+            if run is None or not any(each.policy == budget for each in run.outward()):
                 raise RuntimeError(
                     f"No run of {budget.name!r} is open. BudgetMiddleware opens one only for an agent from "
                     "create_agent: around any other graph, use `with budget.run():`."

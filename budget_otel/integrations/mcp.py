@@ -3,14 +3,14 @@
 from typing import Any
 
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
-from opentelemetry.context import Context, attach, detach, get_current
+from opentelemetry.context import Context
 
 from budget_otel.budget import Budget
 from budget_otel.integrations._invocation import Invocation, checked
 from budget_otel.integrations._tools import HostedCall
 from budget_otel.runs import threads
-from budget_otel.runs.context import inbound_id, look_up, run_in, with_run
-from budget_otel.runs.joining import joined
+from budget_otel.runs.context import current, enter, inbound_id, leave, look_up, run_in, with_inbound
+from budget_otel.runs.joining import inbound
 from budget_otel.values.extras import needs_extra
 from budget_otel.values.refusals import BudgetExceeded
 
@@ -33,7 +33,7 @@ class BudgetMiddleware:
         name, arguments = (ctx.params or {}).get("name"), (ctx.params or {}).get("arguments") or {}
         if ctx.method != "tools/call" or not isinstance(name, str) or not isinstance(arguments, dict):
             return await call_next(ctx)
-        token = attach(await _in_callers_run((ctx.meta or {}).get("baggage")))
+        entry = enter(await _in_callers_run((ctx.meta or {}).get("baggage")))
         try:
             with (await Invocation(self.budgets).open_async()).spanned():
                 # The server logs no traceback for a ToolError, but it does reword one.
@@ -42,7 +42,7 @@ class BudgetMiddleware:
         except BudgetExceeded as refusal:
             return _refused(refusal)
         finally:
-            detach(token)
+            leave(entry)
         reworded = call.raised is not None and isinstance(result, dict) and result.get("isError")
         return (
             _refused(call.raised) if reworded and str(call.raised) in result["content"][0]["text"] else result
@@ -51,11 +51,11 @@ class BudgetMiddleware:
 
 async def _in_callers_run(header: object) -> Context:
     """The server's tasks keep the context that it was started in, so the request alone names the run."""
-    context = get_current()
+    context = current()
     if isinstance(header, str) and (
         run_id := inbound_id(W3CBaggagePropagator().extract({"baggage": header}, Context()))
     ):
-        candidate = with_run(joined(run_id), context)
+        candidate = with_inbound(inbound(run_id), context)
         await look_up(candidate)
         if run_in(candidate) is not None:
             return candidate

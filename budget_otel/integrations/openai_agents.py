@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from opentelemetry.context import attach, create_key, detach, get_current, set_value
+from opentelemetry.context import attach, create_key, detach, set_value
 
 from budget_otel.budget import Budget
 from budget_otel.integrations._invocation import Invocation, checked
@@ -22,7 +22,7 @@ from budget_otel.integrations._tools import HostedCall
 from budget_otel.models.ask import Ask, Grant
 from budget_otel.models.request import Adapter
 from budget_otel.models.spend import Model, Spend, number
-from budget_otel.runs.context import bound
+from budget_otel.runs.context import bound, current, known_run
 from budget_otel.runs.patches import Patches
 from budget_otel.values.extras import needs_extra
 from budget_otel.values.refusals import BudgetExceeded
@@ -68,7 +68,7 @@ def _governed(runs: AbstractContextManager[None]) -> Iterator[None]:
 
 def _budgets_of(starting_agent: Any, *_args: Any, **_kwargs: Any) -> Any:
     """The budgets to open, or `None` to leave the run alone. A later turn may start at any agent."""
-    return getattr(starting_agent, _BUDGETS, None if bound(get_current()) is None else ())
+    return getattr(starting_agent, _BUDGETS, None if bound(current()) is None else ())
 
 
 async def _run(run: Any, _runner: Any, args: Any, kwargs: Any) -> Any:
@@ -102,15 +102,15 @@ def _run_streamed(run: Any, _runner: Any, args: Any, kwargs: Any) -> Any:
 
 
 async def _get_all_tools(get: Any, agent: Any, args: Any, kwargs: Any) -> Any:
-    run = bound(get_current())
+    run = known_run(current())
     for budget in getattr(agent, _BUDGETS, ()):
-        if run is None or not any(each._policy == budget for each in run._outward()):
+        if run is None or not any(each.policy == budget for each in run.outward()):
             raise agents.UserError(
                 f"Agent {agent.name!r} was reached by a handoff, so no run of {budget.name!r} was opened. "
                 "Give that budget to the agent that the Runner starts with."
             )
     tools = await get(*args, **kwargs)
-    if _GOVERNED not in get_current():
+    if _GOVERNED not in current():
         return tools
     know_tools(tool.name for tool in tools)
     for kind in _descendants(agents.Model):  # This comes before each turn, so it finds those defined late.
@@ -150,7 +150,7 @@ def _charged(tool: Any) -> Any:
 
 
 def _call_model(method: Any, model: Any, args: Any, kwargs: Any) -> Any:
-    if _GOVERNED not in get_current():
+    if _GOVERNED not in current():
         return method(*args, **kwargs)
     given = dict(zip(_REQUEST, args, strict=False)) | kwargs
     call = ModelCall(Adapter(), type(model), lambda: _ask(model, given), _read)

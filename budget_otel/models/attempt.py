@@ -1,6 +1,5 @@
 """One attempt at a model request: admit and hold it, say how it must change, and settle it."""
 
-import asyncio
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
@@ -21,11 +20,10 @@ from budget_otel.models.holder import Holder
 from budget_otel.models.request import OFFER, Request, adapter_in, offer_in
 from budget_otel.models.spend import UNKNOWN, Spend
 from budget_otel.models.worst_case import WorstCase
-from budget_otel.runs import settings
+from budget_otel.runs import loops, settings
 from budget_otel.runs.context import model_accounts
-from budget_otel.runs.run import Run
+from budget_otel.runs.state import RunState
 from budget_otel.stores.account import Denial, refuses
-from budget_otel.stores.waiting import in_thread, on_event_loop
 from budget_otel.telemetry import metrics, spans
 from budget_otel.values import names
 from budget_otel.values.refusals import BudgetExceeded, Mistake
@@ -61,7 +59,7 @@ class Attempt(Call):
 
     def __init__(
         self,
-        run: Run,
+        run: RunState,
         context: Context,
         ask: Ask,
         *,
@@ -95,13 +93,13 @@ class Attempt(Call):
         return self._mixins
 
     def start(self) -> None:
-        for pause in self._admit(may_wait=not on_event_loop()):
+        for pause in self._admit(may_wait=gate.may_wait()):
             time.sleep(pause)
 
     async def start_async(self) -> None:
         step = partial(next, self._admit(may_wait=True), None)
-        while (pause := await in_thread(step) if self.run._store.blocking else step()) is not None:
-            await asyncio.sleep(pause)
+        while (pause := await gate.off_loop(self.run.store, step)) is not None:
+            await loops.sleep(pause)
 
     def _admit(self, may_wait: bool) -> Iterator[float]:
         """Admit the request or raise. It yields each pause that it needs while other holds are in the way."""
@@ -120,9 +118,9 @@ class Attempt(Call):
         self.admitted, self.started = True, monotonic()
         request.counted_in, request.price = self.accounts, request.price + self._price
         if counted is None:
-            self.run._meter.charged(self.key)
+            self.run.meter.charged(self.key)
         if self._price:
-            self.run._meter.spent(self.key, (), self._price)
+            self.run.meter.spent(self.key, (), self._price)
         self._grant(worst, standard_tier)
         if denials:
             self._refuse(denials)
@@ -163,7 +161,7 @@ class Attempt(Call):
 
     def _raise_refusal(self, denials: Sequence[Denial]) -> NoReturn:
         self._trace({}, "refused")
-        self.run._meter.refused_call(self.key)
+        self.run.meter.refused_call(self.key)
         raise self._refuse(denials)
 
     def _trace(self, marks: dict[str, object], outcome: str | None) -> None:
@@ -178,10 +176,10 @@ class Attempt(Call):
             if shared is self.request.span and self.ask.model.name != UNKNOWN:
                 marks |= attributes.of_request(self.ask, self.ask.model.name)
             spans.annotate(shared, marks)
-        elif self.run._tracer is not None:
-            marks |= attributes.of_request(self.ask, self.request.name) | self.run._stamp
+        elif self.run.tracer is not None:
+            marks |= attributes.of_request(self.ask, self.request.name) | self.run.stamp
             name = f"{self.ask.operation} {self.request.name}"
-            self.span = spans.start(self.run._tracer, name, self.context, marks, client=True)
+            self.span = spans.start(self.run.tracer, name, self.context, marks, client=True)
             self.own_span = True
             if self.span is not None:
                 self.context = set_span_in_context(self.span, self.context)
@@ -238,7 +236,7 @@ class Attempt(Call):
                 timed_out = self.refusal is not None and not self.refusal.shadow
                 spent = error is None or timed_out or _may_have_spent(error)
                 self.report(self.filled_in(None, False, int)[0] if spent else None, metered=not spent)
-            self.run._meter.timed(self.key, monotonic() - self.started)
+            self.run.meter.timed(self.key, monotonic() - self.started)
         else:
             self.report(None)  # It may have been cancelled just as it got its hold.
         self._close(error)

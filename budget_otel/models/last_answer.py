@@ -4,16 +4,16 @@ import math
 from collections.abc import Collection, Sequence
 
 from budget_otel.models.worst_case import WorstCase
-from budget_otel.runs.run import TOOLS_OFF, Run
+from budget_otel.runs.state import TOOLS_OFF, RunState
 from budget_otel.stores.account import Account
 
 #: The tools through which frameworks take an agent's answer, for those that no adapter speaks for.
 ANSWER_TOOLS = frozenset({"final_answer", "final_result", "set_model_response"})
 
 
-def is_due(run: Run, accounts: Sequence[Account], worst: WorstCase | None, useful: int) -> bool:
+def is_due(run: RunState, accounts: Sequence[Account], worst: WorstCase | None, useful: int) -> bool:
     """Whether the request that was just admitted must be answered without tools."""
-    stuck = run._turns.next(run._own.tally.used["tool_calls"])
+    stuck = run.turns.next(run.own.tally.used["tool_calls"])
     for account in accounts:
         if account.shadow:
             continue

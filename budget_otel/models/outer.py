@@ -9,7 +9,7 @@ from budget_otel.models.request import OFFER, Offer
 from budget_otel.models.spend import Spend
 from budget_otel.runs.activity import Activity
 from budget_otel.runs.context import look_up, with_model_accounts
-from budget_otel.runs.run import RUN, Run
+from budget_otel.runs.state import RunState
 from budget_otel.values.limits import Policy
 
 
@@ -82,7 +82,6 @@ class OuterCall(Activity):
             attempt.finish(error)
 
 
-def under(run: Run, policies: Sequence[Policy], context: Context) -> Context:
-    """A context whose model spend answers to a run, and to these budgets too."""
-    context = set_value(RUN, run, context)
-    return with_model_accounts(run._accounts_with(policies), context) if policies else context
+def under(run: RunState, policies: Sequence[Policy], context: Context) -> Context:
+    """A context in a run, whose model spend answers to these budgets too."""
+    return with_model_accounts(run.accounts_with(policies), context) if policies else context

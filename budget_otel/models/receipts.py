@@ -6,7 +6,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from budget_otel.models.spend import Model, Spend
-from budget_otel.runs.run import Run
+from budget_otel.runs.state import RunState
 
 _KEPT_A_RUN = 256
 #: The reporter of a request that a transport, an adapter or a wrapper admitted.
@@ -22,21 +22,21 @@ class Receipt(NamedTuple):
     reporters: set[str]
 
 
-_receipts: WeakKeyDictionary[Run, deque[Receipt]] = WeakKeyDictionary()
+_receipts: WeakKeyDictionary[RunState, deque[Receipt]] = WeakKeyDictionary()
 
 
-def keep(run: Run, reporter: str, model: Model, spend: Spend, cost: int) -> None:
+def keep(run: RunState, reporter: str, model: Model, spend: Spend, cost: int) -> None:
     if (kept := _receipts.get(run)) is None:
         kept = _receipts.setdefault(run, deque(maxlen=_KEPT_A_RUN))
     kept.appendleft(Receipt(model, spend, cost, time.time_ns(), {reporter}))
 
 
-def with_id(run: Run, response_id: str | None) -> Receipt | None:
+def with_id(run: RunState, response_id: str | None) -> Receipt | None:
     kept = _receipts.get(run, deque()).copy() if response_id else ()
     return next((each for each in kept if each.spend.id == response_id), None)
 
 
-def find(run: Run, reporter: str, model: Model, spend: Spend, since: int = 0) -> Receipt | None:
+def find(run: RunState, reporter: str, model: Model, spend: Spend, since: int = 0) -> Receipt | None:
     """The receipt with this response's id, or else one with its counts from after the time `since`."""
     kept = _receipts.get(run, deque()).copy()
     unreported = (each for each in kept if each.time >= since and reporter not in each.reporters)
@@ -46,7 +46,7 @@ def find(run: Run, reporter: str, model: Model, spend: Spend, since: int = 0) ->
     return found
 
 
-def covers(run: Run, reporter: str, model: Model, since: int) -> bool:
+def covers(run: RunState, reporter: str, model: Model, since: int) -> bool:
     """Whether another layer saw a request to this model after `since`, which is new to this reporter."""
     for each in _receipts.get(run, deque()).copy():
         if each.time >= since and reporter not in each.reporters and each.model.could_be(model):

@@ -1,13 +1,11 @@
 """`record_usage`: spend that the application reports afterwards."""
 
-from opentelemetry.context import get_current
-
 from budget_otel import gate
 from budget_otel.models import receipts, watch
 from budget_otel.models.charge import Charge
 from budget_otel.models.request import offer_in
 from budget_otel.models.spend import Model, Spend
-from budget_otel.runs.context import model_accounts, run_in
+from budget_otel.runs.context import current, model_accounts, run_in
 from budget_otel.runs.opening import unscoped
 from budget_otel.values import names
 from budget_otel.values.usage import Dollars, count, money
@@ -36,7 +34,7 @@ def record_usage(
     )
     price = None if usd is None else money("usd", usd)
     named = Model() if model is None else Model(names.checked("model", model))
-    context = get_current()
+    context = current()
     run = run_in(context) or unscoped(context)[0]
     accounts, offer = model_accounts(run, context), offer_in(context)
     if (spend.input or spend.output) and (seen := receipts.find(run, _REPORTER, named, spend)):
@@ -48,7 +46,7 @@ def record_usage(
             span.reported = True
     if price:
         gate.settle(run, accounts, {"usd": price})
-        run._meter.spent(("model", names.tidy(named.name)), (), price)
+        run.meter.spent(("model", names.tidy(named.name)), (), price)
     paid = price is not None or bool(offer and offer.request.price)
     unpriced = model is None and not paid and any("usd" in each.limits for each in accounts)
     Charge(run, accounts, named, paid=paid or model is None).settle(spend, metered=not unpriced)

@@ -17,8 +17,8 @@ from budget_otel.models.charge import Charge
 from budget_otel.models.request import adapter_in, offer_in
 from budget_otel.models.spend import Model, Spend
 from budget_otel.runs.context import model_accounts
-from budget_otel.runs.joining import Joined
-from budget_otel.runs.run import Run
+from budget_otel.runs.joining import Inbound
+from budget_otel.runs.state import RunState
 from budget_otel.telemetry import guarded, spans
 from budget_otel.values import names
 
@@ -32,8 +32,8 @@ _latest: ContextVar[int] = ContextVar("budget_otel.latest_model_span", default=0
 class Watch:
     """A span that is open. It is bound to its run at the start, since it may end under another."""
 
-    def __init__(self, run: Run, span: Span, context: Context, afterwards: Afterwards) -> None:
-        self.run, self._context = run, context
+    def __init__(self, run: RunState | Inbound, span: Span, context: Context, afterwards: Afterwards) -> None:
+        self.source, self._context = run, context
         #: What else to do when it ends.
         self.afterwards = afterwards
         self.layer = span.instrumentation_scope.name if span.instrumentation_scope else ""
@@ -55,9 +55,17 @@ class Watch:
         if (embedding := read.embeds(self.attributes)) is not None:
             self._outer = _claim(self.parent, read.model_in(self.attributes), embedding, self.layer)
             _latest.set(span_id)
-            run._unfinished.add(self)
+            if isinstance(run, RunState):
+                run.unfinished.add(self)
         elif spans.tool_name(self.attributes):
             spans.last_tool_span.set(span)
+
+    @property
+    def run(self) -> RunState:
+        """An inbound one has been looked up by the time that anything is charged."""
+        run = self.source.resolve() if isinstance(self.source, Inbound) else self.source
+        assert run is not None
+        return run
 
     def outward(self) -> Iterator["Watch"]:
         watch: Watch | None = self
@@ -72,7 +80,7 @@ class Watch:
             charge.run_closed()
 
     def charge_model(self, ended: int, failed: bool) -> None:
-        self.run._unfinished.discard(self)
+        self.run.unfinished.discard(self)
         spend, has_input, has_output = self._usage(ended)
         whole, model = has_input and has_output, read.model_in(self.attributes)
         if self._charge is None and self._is_repeat(model, spend, has_input, whole):
@@ -114,7 +122,7 @@ class Watch:
         if not embedding and (new := [each for each in accounts if each not in counted]):
             gate.settle(self.run, new, {"model_calls": 1})
         if request is None:
-            self.run._meter.charged(("model", names.tidy(model.name)))
+            self.run.meter.charged(("model", names.tidy(model.name)))
         return Charge(self.run, accounts, model, paid=bool(request and request.price))
 
     def _usage(self, now: int) -> tuple[Spend, bool, bool]:
@@ -149,12 +157,12 @@ def _claim(parent: Watch | None, model: Model, embedding: bool, layer: str) -> W
     return own
 
 
-def started(span: Span, run: Run, context: Context, afterwards: Afterwards) -> None:
+def started(span: Span, run: RunState | Inbound, context: Context, afterwards: Afterwards) -> None:
     span_id = span.get_span_context().span_id
     if span_id in watched:  # Two processors are installed.
         watched[span_id].afterwards = watched[span_id].afterwards or afterwards
     else:
-        span.set_attributes(run._stamp)
+        span.set_attributes(run.stamp if isinstance(run, RunState) else {"budget.run.id": run.id})
         watched[span_id] = Watch(run, span, context, afterwards)
 
 
@@ -172,21 +180,16 @@ def _dropped(span_id: int) -> None:
 
 
 def _charge(watch: Watch, ended: int, failed: bool) -> None:
-    run, is_model = watch.run, read.embeds(watch.attributes) is not None
-    if not (is_model or watch.afterwards):
-        return
+    is_model = read.embeds(watch.attributes) is not None
 
-    def charge() -> None:
-        if not isinstance(run, Joined) or run.resolve():
-            if is_model:
-                watch.charge_model(ended, failed)
-            if watch.afterwards:
-                watch.afterwards(watch)
+    def charge(_run: RunState) -> None:
+        if is_model:
+            watch.charge_model(ended, failed)
+        if watch.afterwards:
+            watch.afterwards(watch)
 
-    if isinstance(run, Joined) and run.found is None:
-        run._store.soon(charge)
-    else:
-        charge()
+    if is_model or watch.afterwards:
+        watch.source.then(charge) if isinstance(watch.source, Inbound) else charge(watch.source)
 
 
 def _was_cut_off(attributes: Mapping[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from opentelemetry.context import Context, attach, create_key, detach, get_current, set_value
+from opentelemetry.context import Context, attach, create_key, detach, set_value
 
 from budget_otel.call import PRICED
 from budget_otel.models.attempt import outside_any_run
@@ -17,8 +17,16 @@ from budget_otel.providers.dialect import Dialect, Target
 from budget_otel.providers.exchange import Exchange, changed
 from budget_otel.providers.wire import Changed, Wire
 from budget_otel.runs import settings
-from budget_otel.runs.context import MEMBER, inbound_id, look_up, model_accounts, run_in, without_run_id
-from budget_otel.runs.run import RUN, Run
+from budget_otel.runs.context import (
+    MEMBER,
+    current,
+    inbound_id,
+    look_up,
+    model_accounts,
+    run_in,
+    without_run_id,
+)
+from budget_otel.runs.state import RUN, RunState
 from budget_otel.values.refusals import Mistake
 
 #: The path of the request that is being sent. One library may hand it to another, as httpx does to aiohttp.
@@ -28,7 +36,7 @@ _RUN_ID = re.compile(rf"(^|,)\s*{re.escape(MEMBER)}\s*=[^,]*")
 
 def is_watching() -> bool:
     """Whether the hooks have anything to do in this context."""
-    context = get_current()
+    context = current()
     return (
         bool(context)
         and (settings.active.intercept or ADAPTER in context)
@@ -52,7 +60,7 @@ async def send_async(wire: Wire, *, budgeted: bool = False) -> Any:
         return await wire.untouched()
     if _must_buffer(wire, target):
         await wire.buffer()
-    await look_up(get_current())
+    await look_up(current())
     with _leaving(wire, target, budgeted) as way:
         if way is None:
             return await wire.untouched()
@@ -61,7 +69,7 @@ async def send_async(wire: Wire, *, budgeted: bool = False) -> Any:
 
 def check_socket(origin: str, path: str, headers: Mapping[str, str]) -> None:
     """No dialect reads a WebSocket."""
-    context, spends = get_current(), endpoints.unmeterable(path, socket=True)
+    context, spends = current(), endpoints.unmeterable(path, socket=True)
     if spends and endpoints.is_provider(origin, headers) and (run := run_in(context)):
         _reject_if_limited(run, context, f"A WebSocket to {path}", spends)
 
@@ -71,7 +79,7 @@ def _target(wire: Wire) -> Target | None:
     provider = endpoints.is_provider(wire.origin, wire.headers)
     if not (provider or (wire.method == "POST" and endpoints.dialects_at(wire.path))):
         return None
-    context = get_current()
+    context = current()
     if context.get(_SENDING) == wire.path:
         return None
     return Target(wire.origin, wire.path, wire.headers, provider, b"", adapter_in(context).answer_tools)
@@ -85,7 +93,7 @@ def _leaving(wire: Wire, target: Target, budgeted: bool) -> Iterator[Exchange | 
         yield None
         return
     # The run's id lets its bearer spend the run. It may be in the headers, or be put there further down.
-    context, baggage = get_current(), wire.headers.get("baggage", "")
+    context, baggage = current(), wire.headers.get("baggage", "")
     headers = {"baggage": _RUN_ID.sub("", baggage).strip(", ")} if MEMBER in baggage else {}
     outbound = set_value(_SENDING, wire.path, without_run_id(context))
     run, mixins = run_in(context) if dialect or spends else None, _mixins(wire)
@@ -129,11 +137,11 @@ def _recognise(wire: Wire, target: Target) -> tuple[Dialect | None, str | None]:
         if dialect := endpoints.dialect_for(target):
             return dialect, None
     if target.provider and endpoints.is_other_format(wire.path):
-        return None, None if offer_in(get_current()) else "tokens"
+        return None, None if offer_in(current()) else "tokens"
     return None, endpoints.unmeterable(wire.path) if target.provider else None
 
 
-def _reject_if_limited(run: Run, context: Context, what: str, spends: str) -> None:
+def _reject_if_limited(run: RunState, context: Context, what: str, spends: str) -> None:
     bounded = (*HELD, "model_calls") if spends == "tokens" else ("usd",)
     for account in () if context.get(PRICED) else model_accounts(run, context):
         if not account.shadow and any(counter in account.limits for counter in bounded):
@@ -144,7 +152,7 @@ def _reject_if_limited(run: Run, context: Context, what: str, spends: str) -> No
                 * endpoints.is_other_format(what)
             )
     if not context.get(PRICED):
-        run._meter.unmetered()
+        run.meter.unmetered()
 
 
 class _ClientError(Exception):

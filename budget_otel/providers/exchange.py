@@ -15,7 +15,7 @@ from budget_otel.providers.dialect import Dialect, Json, encoded
 from budget_otel.providers.reader import Reader
 from budget_otel.providers.tee import Tee
 from budget_otel.providers.wire import Changed, Wire
-from budget_otel.runs.run import Run
+from budget_otel.runs.state import RunState
 from budget_otel.values.refusals import BudgetExceeded
 
 _WORTH_RETRYING = (408, 409, 429)
@@ -50,7 +50,7 @@ class Exchange:
         self,
         wire: Wire,
         dialect: Dialect,
-        run: Run,
+        run: RunState,
         context: Context,
         headers: Mapping[str, str],
         mixins: Sequence[type[Exception]],
@@ -69,7 +69,7 @@ class Exchange:
         )
         _last_sent.set(self._sent)
 
-    def _retried(self, run: Run) -> _Sent | None:
+    def _retried(self, run: RunState) -> _Sent | None:
         """The request that this one is a retry or a replay of."""
         last, headers = _last_sent.get(), self._wire.headers
         if last is None or last.run_id != run.id:

@@ -27,7 +27,7 @@ class _Unpaced:
 class _Aiohttp(Wire):
     def __init__(self, session: Any, request: Any, method: str, str_or_url: Any, **options: Any) -> None:
         self._session, self._request, self._url, self._options = session, request, str_or_url, options
-        url = session._build_url(str_or_url)
+        url = session._build_url(str_or_url)  # noqa: SLF001 - it alone knows the base URL
         self.method, self.path = method.upper(), url.path
         self.origin = (
             f"{url.scheme}://{url.host}:{url.port}" if url.explicit_port else f"{url.scheme}://{url.host}"
@@ -82,7 +82,7 @@ class _Aiohttp(Wire):
     def followed(self, response: Any, tee: Tee) -> Any:
         source = response.content
         if source.at_eof():  # A middleware has read it.
-            tee.whole(response._body or b"")
+            tee.whole(response._body or b"")  # noqa: SLF001
             return response
         response.content = sink = type(source)(_Unpaced(), 2**16, loop=asyncio.get_running_loop())
         tee.await_reader(response)

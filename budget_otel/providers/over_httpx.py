@@ -190,7 +190,8 @@ def budgeted(client: Client) -> Client:
     patches.load_transports()
     patches.signing.apply()
     source: Any = client
-    http = source._client  # The SDKs have no public way to read the HTTP client that they were given.
+    # The SDKs have no public way to read the HTTP client that they were given.
+    http = source._client  # noqa: SLF001
     wrapped: Client = type(source).copy(
         source, http_client=http if isinstance(http, _Budgeted) else _Budgeted(http)
     )

@@ -5,10 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from opentelemetry.context import get_current
-
 from budget_otel.providers import endpoints
-from budget_otel.runs.context import bound
+from budget_otel.runs.context import bound, current
 from budget_otel.values.recent import Recent
 
 _SIGNED_HEADERS = re.compile(r"SignedHeaders=([^,\s]+)")
@@ -38,7 +36,7 @@ def note_signer(add_auth: Any, _auth: Any, args: Any, kwargs: Any) -> Any:
     result = add_auth(*args, **kwargs)
     request = args[0] if args else kwargs["request"]
     signature = request.headers.get("Authorization") or ""
-    if bound(get_current()) is not None and endpoints.is_aws_model_service(signature):
+    if bound(current()) is not None and endpoints.is_aws_model_service(signature):
         _signers.put(signature, Signer(add_auth, type(request), request.url))
     return result
 

@@ -15,7 +15,7 @@ class Tee:
 
     def __init__(self, attempt: Attempt, reader: Reader, rejection: Exception | None = None) -> None:
         self._attempt, self._reader, self._rejection = attempt, reader, rejection
-        self._last_output = b""
+        self._last_output, self._chunks = b"", 0
         self._deadline = attempt.deadline()
         self._alarm: alarms.Alarm | None = None
         self._open, self._pulling, self._hung_up = [True], False, False
@@ -28,7 +28,9 @@ class Tee:
     def await_reader(self, response: object) -> None:
         """The caller reads the reply when it likes, or drops it. The tee keeps no reference to it."""
         if self._rejection is None:
-            self._attempt.charge.outlast(lambda: self._usage()[0])
+            self._attempt.charge.outlast(
+                lambda: self._usage()[0], lambda: None if self._pulling else self._chunks
+            )
         weakref.finalize(response, self._end, None).atexit = False
 
     def follow(self, chunks: Iterator[bytes], hang_up: Callable[[], object]) -> Generator[bytes, None, None]:
@@ -84,6 +86,7 @@ class Tee:
                 self._alarm.cancel()
 
     def _take(self, chunk: bytes) -> bytes:
+        self._chunks += 1
         passed, dialect = self._last_output + self._reader.feed(chunk), self._reader.dialect
         if dialect.over:
             self._end(None)

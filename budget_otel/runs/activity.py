@@ -1,17 +1,17 @@
 """Runs a function, coroutine or generator between a start and a finish. Calls and runs share this."""
 
-import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeAlias, TypeVar
 
-from opentelemetry.context import Context, attach, detach, get_current
+from opentelemetry.context import Context
 
-from budget_otel.runs.context import blocking
-from budget_otel.stores.waiting import in_thread
+from budget_otel import gate
+from budget_otel.runs import loops
+from budget_otel.runs.context import Entry, current, enter, leave, store_in
 
 T = TypeVar("T")
 Args: TypeAlias = tuple[Any, ...]
@@ -35,10 +35,7 @@ class Activity:
         raise NotImplementedError
 
     async def start_async(self) -> None:
-        if blocking(self.context):
-            await in_thread(self.start)
-        else:
-            self.start()
+        await gate.off_loop(store_in(self.context), self.start)
 
     async def finish_async(self, error: BaseException | None, result: object = None) -> None:
         self.finish(error, result)
@@ -55,18 +52,18 @@ class Activity:
         raise NotImplementedError
 
     def call(self, function: Callable[..., T], args: Args, kwargs: Kwargs) -> T:
-        outer, token = self.context, None
+        outer, entry = self.context, None
         try:
             self.start()
             if self.context is not outer:
-                token = attach(self.context)
+                entry = enter(self.context)
             result = function(*args, **kwargs)
         except BaseException as error:
             self.finish(error)
             raise
         finally:
-            if token is not None:
-                detach(token)
+            if entry is not None:
+                leave(entry)
         if type(result) in _DRIVERS:
             return self._continue(result)
         self.finish(None, result)
@@ -86,35 +83,28 @@ class Activity:
     async def call_async(
         self, function: Callable[..., Awaitable[T]], args: Args, kwargs: Kwargs, started: bool = False
     ) -> T:
-        token = None
+        entry = None
         try:
             if not started:
                 await self.start_async()
-            token = attach(self.context)
+            entry = enter(self.context)
             work = function(*args, **kwargs)
             result = await (work if self.deadline() is None else self.in_time(work))
         except BaseException as error:
             await self.finish_async(error)
             raise
         finally:
-            if token is not None:
-                detach(token)
+            if entry is not None:
+                with suppress(
+                    ValueError
+                ):  # A coroutine that is collected is closed in the collector's context.
+                    leave(entry)
         await self.finish_async(None, result)
         return result
 
     async def in_time(self, work: Awaitable[T]) -> T:
         deadline = self.deadline()
-        if deadline is None:
-            return await work
-        try:
-            async with asyncio.timeout(deadline - monotonic()) as timeout:
-                result = await work
-        except TimeoutError:
-            if not timeout.expired():
-                raise
-        if not timeout.expired():  # The work may have swallowed its cancellation.
-            return result
-        raise self.expired()
+        return await (work if deadline is None else loops.before(deadline, work, self.expired))
 
     def iterate(
         self, function: Callable[..., Any], args: Args, kwargs: Kwargs, started: bool = False
@@ -125,11 +115,11 @@ class Activity:
             inner = function(*args, **kwargs)
             resume, value = inner.send, None
             while True:
-                token = attach(self.context)
+                entry = enter(self.context)
                 try:
                     item = resume(value)
                 finally:
-                    self._suspend(token)
+                    self._suspend(entry)
                 self.yielded(item)
                 try:
                     resume, value = inner.send, (yield item)
@@ -160,11 +150,11 @@ class Activity:
                     with self._resumed():
                         await inner.aclose()
                     raise self.expired()
-                token = attach(self.context)
+                entry = enter(self.context)
                 try:
                     item = await (resume(value) if deadline is None else self.in_time(resume(value)))
                 finally:
-                    self._suspend(token)
+                    self._suspend(entry)
                 self.yielded(item)
                 try:
                     resume, value = inner.asend, (yield item)
@@ -180,15 +170,16 @@ class Activity:
             await self.finish_async(error)
             raise
 
-    def _suspend(self, token: Any) -> None:
+    def _suspend(self, entry: Entry) -> None:
         # What the generator attached stays with it for its next step, and does not leak to its consumer.
-        self.context = get_current()
-        detach(token)
+        self.context = current()
+        with suppress(ValueError):
+            leave(entry)
 
     @contextmanager
     def _resumed(self) -> Iterator[None]:
-        token = attach(self.context)
+        entry = enter(self.context)
         try:
             yield
         finally:
-            self._suspend(token)
+            self._suspend(entry)

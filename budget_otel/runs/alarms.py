@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-from opentelemetry.context import Context, attach
-
+from budget_otel import gate
+from budget_otel.stores import workers
 from budget_otel.telemetry import guarded
 
 
@@ -34,17 +34,20 @@ class _Clock:
                 self._due = sorted(each for each in self._due if each[2].work)
                 self._sweep_at = 1_000 + 2 * len(self._due)
             heapq.heappush(self._due, (when, next(self._order), alarm))
-            if not self._running:
-                threading.Thread(target=self._run, name="budget_otel alarms", daemon=True).start()
-                self._running = True
-            elif self._due[0][2] is alarm:
+            starts, self._running = not self._running, True
+            if self._due[0][2] is alarm:
                 self._changed.notify()
+        if starts:
+            try:
+                workers.start(self._run, "budget_otel alarms")
+            except RuntimeError:  # The interpreter is ending.
+                self._running = False
 
     def _run(self) -> None:
-        attach(Context())  # Not the run that happened to start this thread.
         while (alarm := self._next()) is not None:
             if (work := alarm.work) is not None:
-                guarded(work)()
+                with gate.without_waiting():
+                    guarded(work)()
 
     def _next(self) -> Alarm | None:
         with self._changed:

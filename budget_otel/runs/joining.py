@@ -1,89 +1,124 @@
-"""Runs that were opened elsewhere, and are joined by the id in baggage."""
+"""Runs that were opened elsewhere, and are joined by their id."""
 
 import json
-import threading
-from collections import OrderedDict
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from time import monotonic
 from typing import Any
 
+from budget_otel import gate
 from budget_otel.runs import patches, settings
-from budget_otel.runs.run import Run, alive
-from budget_otel.stores import UNRESOLVED, Store, StoreError
-from budget_otel.values.limits import Policy
+from budget_otel.runs.state import RunState, alive
+from budget_otel.stores import FORGOTTEN, Store, StoreError
+from budget_otel.stores.memory import MemoryStore
+from budget_otel.values.limits import UNSCOPED, Policy
+from budget_otel.values.recent import Recent
 
-_MAX_CACHED = 10_000
 #: Seconds for which a run that was found, and one that was not, is not looked up again.
 _TRUST_FOUND = 300.0
 _TRUST_MISSING = 0.25
+_UNKNOWN = Policy("joined")
+_EXPIRED = (
+    "the store has forgotten the caller's run, so there is no telling whose spend this is. Open a run of "
+    "the tenant's budget with its key, or work inside `with detached():`"
+)
 
-_UNKNOWN_LIMITS = Policy("joined", tool_calls=9 * 10**15, warn_at=None)
-_cache: OrderedDict[str, "Joined"] = OrderedDict()
+_cache: Recent[str, "Inbound"] = Recent(10_000)
 
 
-class Joined(Run):
-    """It exists before the store has been asked, so that a span on an event loop can be bound to it."""
+class Inbound:
+    """The id of a run. It exists before the store has been asked, since an event loop must not wait."""
 
-    _remote = True
-
-    def __init__(self, run_id: str, store: Store) -> None:
-        self.id, self._store = run_id, store
-        self._accounts = ()
-        self._unfinished = set()
-        self._stamp = {"budget.run.id": run_id}
-        self.found: bool | None = None
+    def __init__(self, run_id: str, store: Store, *, inherited: bool = False) -> None:
+        self.id, self.store, self._inherited = run_id, store, inherited
         self.stale_at = monotonic() + _TRUST_FOUND
-        self._lock = threading.Lock()
+        self._found: list[RunState | None] = []
+        self._waiting: deque[Callable[[RunState], object]] = deque()
 
-    def resolve(self) -> bool:
-        """Ask the store, once. Returns whether there is a run to answer to."""
-        with self._lock:
-            if self.found is None:
-                original = self._find()
-                if original is not None:
-                    vars(self).update(vars(original), _unfinished=self._unfinished, _left=None, _context=None)
-                if original is None or original._own.key == UNRESOLVED:
-                    self.stale_at = monotonic() + _TRUST_MISSING
-                if original is not None and any(each.policy._governs_requests for each in original._accounts):
-                    patches.intercept()
-                self.found = original is not None
-            return self.found
+    @property
+    def is_resolved(self) -> bool:
+        return bool(self._found)
 
-    def _find(self) -> Run | None:
-        if (local := alive.get(self.id)) and local._store is self._store:
-            return local
-        if local and local._store.copied:
-            return local  # Its calls will explain that a forked child cannot spend it.
-        try:
-            found = self._store.lookup(self.id)
-        except StoreError:
-            # Its limits are unknown, so the store will treat each call as one that it failed to check.
-            unknown = Run(_UNKNOWN_LIMITS, None, self._store, run_id=self.id)
-            unknown._own.key = UNRESOLVED
-            return None if settings.active.allow_on_store_error else unknown
-        if found is None:
-            return None
-        run = None
-        for entry in json.loads(found[0]):
-            opened = monotonic() - found[1] - entry["age"]
-            run = Run(_policy(entry), run, self._store, entry["account"], run_id=entry["id"], opened=opened)
+    def resolve(self) -> RunState | None:
+        """The run, or `None` if there is none to answer to. Callers that race all get the first answer."""
+        if not self._found:
+            self._found.append(run := self._find())
+            if run is None or run.fault:
+                self.stale_at = monotonic() + _TRUST_MISSING
+            elif any(account.policy.terms.governs_requests for account in run.accounts):
+                patches.intercept()
+        run = self._found[0]
+        with suppress(IndexError):
+            while self._waiting:
+                work = self._waiting.popleft()
+                if run is not None:
+                    work(run)
         return run
+
+    def then(self, work: Callable[[RunState], object]) -> None:
+        """Call `work` with the run, if there is one, without blocking an event loop."""
+        self._waiting.append(work)
+        if self._found:
+            self.resolve()
+        else:
+            gate.soon(self.store, self.resolve)
+
+    def _find(self) -> RunState | None:
+        if (local := alive.get(self.id)) and (local.store is self.store or local.store.copied):
+            return local  # If its store is a forked copy, its calls will explain that they cannot be made.
+        try:
+            found = gate.lookup(self.store, self.id)
+        except StoreError:
+            allowed = settings.active.allow_on_store_error
+            return None if allowed else self._faulty("it could not be asked about the caller's run")
+        if found is FORGOTTEN:
+            return self._faulty(_EXPIRED)
+        if found is None:
+            return self._elsewhere() if self._inherited else None
+        runs: tuple[RunState, ...] = ()
+        for entry in json.loads(found.text):
+            opened = monotonic() - found.age - entry["age"]
+            run = RunState(
+                _policy(entry), runs, self.store, entry["account"], run_id=entry["id"], opened=opened
+            )
+            run.inherited, runs = self._inherited, (*runs, run)
+        return runs[-1]
+
+    def _faulty(self, reason: str) -> RunState:
+        run = RunState(_UNKNOWN, (), MemoryStore(), run_id=self.id)
+        run.fault, run.is_bounded = reason, True
+        return run
+
+    def _elsewhere(self) -> RunState:
+        """Work that charges nothing can go ahead all the same. Work that does is told why it cannot."""
+        store = MemoryStore()
+        store.copied = True
+        return RunState(UNSCOPED, (), store, run_id=self.id)
+
+
+def is_forgotten(run: RunState) -> bool:
+    return run.fault == _EXPIRED
 
 
 def _policy(entry: dict[str, Any]) -> Policy:
-    # Warnings go on the run's span, which its owner has.
-    options: dict[str, Any] = {**entry["options"], "warn_at": None}
+    """A newer deploy may have written options, or values, that this one does not know. The rest apply."""
+    options: dict[str, Any] = {**entry["options"], "warn_at": None}  # Its owner has the span for warnings.
     if isinstance(options.get("window"), int):
         options["window"] = timedelta(milliseconds=options["window"])
-    return Policy(entry["name"], **options)
+    with suppress(TypeError, ValueError):
+        return Policy(entry["name"], **options)
+    known: dict[str, Any] = {"window": "day"} if entry["account"] else {}
+    for name, value in options.items():
+        with suppress(TypeError, ValueError):
+            Policy(entry["name"], **known | {name: value})
+            known[name] = value
+    return Policy(entry["name"], **known)
 
 
-def joined(run_id: str) -> Joined:
-    """The run of this id. It does not wait for the store: `resolve` does."""
+def inbound(run_id: str) -> Inbound:
     store, run = settings.store(), _cache.get(run_id)
-    if run is None or run._store is not store or monotonic() > run.stale_at:
-        _cache.pop(run_id, None)
-        run = _cache.setdefault(run_id, Joined(run_id, store))
-        if len(_cache) > _MAX_CACHED:
-            _cache.popitem(last=False)
+    if run is None or run.store is not store or monotonic() > run.stale_at:
+        _cache.put(run_id, run := Inbound(run_id, store))
     return run

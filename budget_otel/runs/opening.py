@@ -1,5 +1,7 @@
 """Opens and closes runs."""
 
+from collections.abc import Sequence
+from functools import partial
 from time import monotonic
 from weakref import WeakValueDictionary
 
@@ -9,12 +11,12 @@ from opentelemetry.trace import set_span_in_context
 from budget_otel import gate
 from budget_otel.runs import patches, settings, threads
 from budget_otel.runs.activity import Activity
-from budget_otel.runs.context import run_in, with_run
+from budget_otel.runs.context import run_in, store_in, with_run
+from budget_otel.runs.joining import is_forgotten
 from budget_otel.runs.report import Reading
-from budget_otel.runs.run import CUT_SHORT, RUN, Run
-from budget_otel.stores import UNRESOLVED, Store
+from budget_otel.runs.state import CLOSED, CUT_SHORT, RUN, RunState
+from budget_otel.stores import Store
 from budget_otel.stores.account import Account
-from budget_otel.stores.waiting import in_thread
 from budget_otel.telemetry import metrics, spans
 from budget_otel.values import names
 from budget_otel.values.limits import UNSCOPED, Policy
@@ -30,21 +32,21 @@ class LastFinished:
 last_finished: WeakValueDictionary[str, LastFinished] = WeakValueDictionary()
 
 
-def unscoped(context: Context) -> tuple[Run, Context]:
+def unscoped(context: Context) -> tuple[RunState, Context]:
     """A run for one call that was made outside any. It has no span, and is not counted as a run."""
     threads.follow()
     metrics.add(metrics.active.families.unscoped)
-    run = Run(UNSCOPED, None, settings.store())
+    run = RunState(UNSCOPED, (), settings.store())
     return run, set_value(RUN, run, context)
 
 
-def close(run: Run) -> tuple[Account, ...]:
+def close(run: RunState) -> tuple[Account, ...]:
     """Stop a run's clock and charge its unfinished work. Returns the accounts that it owns."""
-    accounts = (run._own, *run._tool_accounts.values())
-    now, run._context = monotonic(), None
+    accounts = (run.own, *run.tool_accounts.values())
+    now, run.context = monotonic(), None
     for account in accounts:
         account.closed = now
-    for unfinished in list(run._unfinished):
+    for unfinished in list(run.unfinished):
         unfinished.run_closed()
     return accounts
 
@@ -55,79 +57,107 @@ class Opening(Activity):
     def __init__(self, policy: Policy, window_key: str | None, context: Context) -> None:
         self.policy, self.window_key = policy, window_key
         self.context = context
-        self.run: Run | None = None
+        self.run: RunState | None = None
         self._asked_at = monotonic()
-
-    def _was_open(self, run: Run) -> bool:
-        """A generator's run starts at its first step, but belongs to the runs that it was called in."""
-        return run._own.closed is None or run._own.closed > self._asked_at
 
     def start(self) -> None:
         patches.for_runs()
-        if not patches.transports.on and self.policy._governs_requests:
+        if not patches.transports.on and self.policy.terms.governs_requests:
             patches.intercept()
         parent = run_in(self.context)
-        if parent is not None and not parent._remote and not self._was_open(parent):
-            parent = next(
-                (each for each in parent._outward() if not each._remote and self._was_open(each)), None
-            )
-        if parent is not None and parent._own.key == UNRESOLVED:
-            # A run opened here would never learn its caller's limits, nor pass them on.
-            denials = gate.admit(parent, parent._accounts, {})
-            raise error_for(gate.refuse(parent, denials, ("run", self.policy._label), None))
-        store = parent._store if parent else settings.store()
+        outer = () if parent is None else self._enclosing(parent)
+        store = outer[-1].store if outer else settings.store()
         if self.window_key is not None:
             check_chosen(store, self.policy)
-        self.run = run = Run(self.policy, parent, store, self.window_key)
-        run._meter.opened()
-        store.publish(run)
+        self.run = run = RunState(self.policy, outer, store, self.window_key)
+        run.meter.opened()
+        gate.publish(run)
         self.context = with_run(run, self.context)
-        if run._tracer is not None:
-            run._span = spans.start(run._tracer, f"budget.run {self.policy._label}", self.context, run._stamp)
-            if run._span is not None:
-                self.context = set_span_in_context(run._span, self.context)
-                run._context = self.context
+        if run.tracer is not None:
+            run.span = spans.start(
+                run.tracer, f"budget.run {self.policy.terms.label}", self.context, run.stamp
+            )
+            if run.span is not None:
+                self.context = set_span_in_context(run.span, self.context)
+                run.context = self.context
 
-    def finish(self, error: BaseException | None, result: object = None) -> None:
-        run = self.run
-        if run is None:
-            return
-        accounts, store, own, limited = close(run), run._store, run._own, run._limited
-        store.withdraw(run, joinable=settings.active.join_baggage)
-        every = accounts if limited is own else (*accounts, limited)
-        store.read(every)
-        own.cut_short = own.cut_short or bool(own.tally.used.get(CUT_SHORT))
-        gate.review(run, every)
-        reading = window = Reading(own)
-        if limited is not own:
-            window = Reading(limited)
-            reading.allowed = window.allowed
-        run._meter.measured(reading.used, window.shares())
-        for account in accounts:
-            _finished(account, store, measure=account is not own)
-        if reading.is_blind():
-            run._meter.unmetered()
-        failed = error is not None and not isinstance(error, GeneratorExit)
-        run._meter.closed("cut_short" if own.cut_short else "error" if failed else "completed")
-        if run._span is not None:
-            spans.end(run._span, error, {**reading.attributes(), "budget.cut_short": own.cut_short})
+    def _enclosing(self, parent: RunState) -> Sequence[RunState]:
+        """The runs that a new one answers to.
+
+        A worker outlives the request that started it, so a run that has closed is left behind. A window
+        is not, since handed-off work is still its tenant's, unless the new run gives that budget a key.
+        """
+        if parent.fault:
+            if is_forgotten(parent) and self.window_key is not None:
+                return ()
+            # A run opened here would never learn its caller's limits, nor pass them on.
+            key = "run", self.policy.terms.label
+            raise error_for(gate.refuse(parent, gate.admit(parent, parent.accounts, {}), key, None))
+        runs = (*parent.outer, parent)
+        if parent.inherited:
+            gate.read(parent.store, [run.own for run in runs])
+        elif RUN not in self.context:  # A message's work answers to its run, however late it comes.
+            return runs
+        last_open = next((n for n in reversed(range(len(runs))) if not self._was_closed(runs[n])), -1)
+        return tuple(
+            run
+            for n, run in enumerate(runs)
+            if (n <= last_open or run.policy.window is not None)
+            and not (self.window_key is not None and run.policy == self.policy and self._was_closed(run))
+        )
+
+    def _was_closed(self, run: RunState) -> bool:
+        """A generator's run starts at its first step, but belongs to the runs that it was called in."""
+        if run.own.closed is not None:
+            return run.own.closed <= self._asked_at
+        # A joined run lasts here only as long as the run that was opened in it.
+        return bool(run.own.tally.used.get(CLOSED)) if run.inherited else run.remote and self._outlived(run)
+
+    def _outlived(self, joined: RunState) -> bool:
+        parent = run_in(self.context)
+        assert parent is not None
+        local = [run for run in parent.outward() if not run.remote]
+        return bool(local) and all(map(self._was_closed, local))
+
+    def finish(self, error: BaseException | None, result: object = None, *, wait: bool = True) -> None:
+        """Without `wait`, an event loop goes on, and the run is reported once the store has answered."""
+        if (run := self.run) is not None:
+            accounts = close(run)
+            for account in accounts:
+                if (slot := last_finished.get(account.policy.name)) is not None:
+                    slot.found = account, run.store
+            report = partial(_report, run, accounts, error)
+            report() if wait else gate.soon(run.store, report)
 
     async def finish_async(self, error: BaseException | None, result: object = None) -> None:
-        if self.run is not None and self.run._store.blocking:
-            await in_thread(lambda: self.finish(error))
-        else:
-            self.finish(error)
+        await gate.off_loop(
+            self.run.store if self.run else store_in(self.context), partial(self.finish, error)
+        )
 
 
-def _finished(account: Account, store: Store, *, measure: bool) -> None:
-    policy = account.policy
-    if measure:
-        reading = Reading(account)
-        metrics.active.budget(policy).measured(reading.used, reading.shares())
-    if policy.per_tool:
-        names.report_unknown(policy.name, policy.per_tool)
-    if (slot := last_finished.get(policy.name)) is not None:
-        slot.found = account, store
+def _report(run: RunState, accounts: Sequence[Account], error: BaseException | None) -> None:
+    own, limited = run.own, run.limited
+    every = accounts if limited is own else (*accounts, limited)
+    gate.withdraw(run, every, joinable=settings.active.join_baggage)
+    own.cut_short = own.cut_short or bool(own.tally.used.get(CUT_SHORT))
+    gate.review(run, every)
+    reading = window = Reading(own)
+    if limited is not own:
+        window = Reading(limited)
+        reading.allowed = window.allowed
+    run.meter.measured(reading.used, window.shares())
+    for account in accounts:
+        if account is not own:
+            given = Reading(account)
+            metrics.active.budget(account.policy).measured(given.used, given.shares())
+        if account.policy.per_tool:
+            names.report_unknown(account.policy.name, account.policy.per_tool)
+    if reading.is_blind():
+        run.meter.unmetered()
+    failed = error is not None and not isinstance(error, GeneratorExit)
+    run.meter.closed("cut_short" if own.cut_short else "error" if failed else "completed")
+    if run.span is not None:
+        spans.end(run.span, error, {**reading.attributes(), "budget.cut_short": own.cut_short})
 
 
 def check_chosen(store: Store, policy: Policy) -> None:

@@ -71,7 +71,7 @@ class Patches:
 
 transports, signing = Patches(), Patches()
 #: Fills those two. `configure` sets it, so that a program that limits only tools never loads the dialects.
-load_transports: Callable[[], None]
+load_transports: Callable[[], object] = list
 
 
 def intercept(*, for_adapter: bool = False) -> None:

@@ -1,48 +1,79 @@
-"""Carries the run into process pools. A forked worker would otherwise stay in the run of its birth."""
+"""Carries the run into child processes, and into the tasks of their pools."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry.baggage.propagation import W3CBaggagePropagator
-from opentelemetry.context import Context, attach, detach, get_current
+from opentelemetry.context import Context
 from opentelemetry.propagators.composite import CompositePropagator
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from budget_otel.runs.context import bound, with_run
-from budget_otel.runs.joining import joined
-from budget_otel.runs.run import Run
-from budget_otel.stores.memory import MemoryStore
+from budget_otel.runs import patches, settings
+from budget_otel.runs.context import bound, current, enter, with_inbound, without_run
+from budget_otel.runs.joining import Inbound
+from budget_otel.runs.state import RunState
 from budget_otel.values.limits import UNSCOPED
 
 # Not the global propagator: merely importing that fails if OTEL_PROPAGATORS names one that is not installed.
-_CARRIER = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
+_HEADERS = CompositePropagator([TraceContextTextMapPropagator(), W3CBaggagePropagator()])
+
+
+class Carried(NamedTuple):
+    """What a child process needs to be in a run."""
+
+    run_id: str | None = None
+    headers: tuple[tuple[str, str], ...] = ()
+    store_url: str | None = None
+    intercept: bool = False
 
 
 class InRun:
-    """A task that answers to its submitter's run, through the store. It pickles if its function does."""
+    """A function that puts the process which unpickles it in its sender's run, and there is itself again.
+
+    A worker unpickles each chunk of tasks just before it runs them, so a task pays nothing for this.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        run = bound(get_current())
-        self._function = function
-        self._run_id = None if run is None or getattr(run, "_policy", None) is UNSCOPED else run.id
-        self._headers: dict[str, str] = {}
-        _CARRIER.inject(self._headers)
+        self._function, self._carried = function, _carried()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        context = _CARRIER.extract(self._headers, Context())
-        if self._run_id is not None:
-            context = with_run(_reached(self._run_id), context)
-        token = attach(context)
-        try:
-            return self._function(*args, **kwargs)
-        finally:
-            detach(token)
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self._carried, self._function)
 
 
-def _reached(run_id: str) -> Run:
-    if (run := joined(run_id)).resolve():
-        return run
-    # A task that charges nothing can run all the same. One that does is told why it cannot.
-    elsewhere = MemoryStore()
-    elsewhere.copied = True
-    return Run(UNSCOPED, None, elsewhere, run_id=run_id)
+def _binds_children(run: RunState) -> bool:
+    """A run that refuses nothing, and that no other process could charge, is no reason to stop one's work."""
+    if run.policy is UNSCOPED:
+        return run.remote
+    return run.is_bounded or run.store.is_shared
+
+
+def _carried() -> Carried:
+    run = bound(current())
+    if run is None or (isinstance(run, RunState) and not _binds_children(run)):
+        return Carried()
+    headers: dict[str, str] = {}
+    _HEADERS.inject(headers)
+    return Carried(
+        run.id, tuple(headers.items()), run.store.url, patches.transports.on and settings.active.intercept
+    )
+
+
+_last: Carried | None = None
+
+
+def _arrive(carried: Carried, function: Callable[..., Any]) -> Callable[..., Any]:
+    global _last
+    if carried != _last or (carried.run_id is None) != (bound(current()) is None):
+        _last, context = carried, without_run(_HEADERS.extract(dict(carried.headers), Context()))
+        if carried.run_id is not None:
+            if carried.store_url is not None and settings.active.store_source is None:
+                settings.active.use_store(carried.store_url)
+            patches.for_runs()
+            if carried.intercept:
+                patches.intercept()
+            context = with_inbound(Inbound(carried.run_id, settings.store(), inherited=True), context)
+        enter(context)  # It stays until the next task arrives.
+    return function

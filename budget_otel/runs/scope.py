@@ -1,22 +1,35 @@
 """What `budget.run()` returns: the `with` block and the decorator around a run."""
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Callable
-from types import TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
-from opentelemetry.context import Context, attach, detach, get_current
+from opentelemetry.context import Context
 
+from budget_otel.runs.context import Entry, current, enter, entered, leave
 from budget_otel.runs.opening import Opening
-from budget_otel.runs.run import RUN, Run
+from budget_otel.runs.run import Run, view_of
+from budget_otel.runs.state import RUN, RunState
 from budget_otel.runs.wrappers import check_wrappable, wrap
 from budget_otel.values.limits import Policy
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_OUT_OF_REACH = (
+    "The run of {!r} was entered in one context and left in another, so its limits did not reach the work in "
+    "between. That happens in a sync FastAPI dependency, or in a generator that is stepped from a thread "
+    "pool. Make the dependency `async def`, or put @budget.run() on the function that does the work."
+)
+_YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
-def _local_run() -> Run | None:
-    return get_current().get(RUN)  # type: ignore[return-value]
+#: Blocks that were left while an inner one was still open.
+_left_early: WeakKeyDictionary[RunState, Entry] = WeakKeyDictionary()
+#: Generators whose blocks have been out of reach. They fail on entry from then on, before any work is done.
+_unreachable: set[CodeType] = set()
 
 
 class RunScope:
@@ -32,20 +45,19 @@ class RunScope:
         check_wrappable(function)
         if getattr(function, "__globals__", None) is vars(contextlib):
             raise TypeError("The decorators are in the wrong order: put @budget.run() below @contextmanager")
-        wrapped: F = wrap(function, RunScope._begin, self)
+        wrapped: F = wrap(function, _begin, (self._policy, self._window_key))
         return wrapped
 
-    def _begin(self, context: Context, *_arguments: object) -> Opening:
-        return Opening(self._policy, self._window_key, context)
-
     def __enter__(self) -> Run:
+        if _unreachable and _caller().f_code in _unreachable:
+            raise RuntimeError(_OUT_OF_REACH.format(self._policy.name))
         opening = self._prepare()
         try:
             opening.start()
         except BaseException as error:
             opening.finish(error)
             raise
-        return self._attach(opening)
+        return self._enter(opening)
 
     async def __aenter__(self) -> Run:
         opening = self._prepare()
@@ -54,36 +66,60 @@ class RunScope:
         except BaseException as error:
             await opening.finish_async(error)
             raise
-        return self._attach(opening)
+        return self._enter(opening)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._detach().finish(error)
+        opening, mistake = self._leave(error)
+        opening.finish(mistake or error)
+        if mistake is not None:
+            if (code := _caller().f_code).co_flags & _YIELDS:
+                _unreachable.add(code)
+            raise mistake
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await self._detach().finish_async(error)
+        opening, mistake = self._leave(error)
+        await opening.finish_async(mistake or error)
+        if mistake is not None:
+            raise mistake
 
     def _prepare(self) -> Opening:
         if self._opening is not None:
             raise RuntimeError("This run is already open. Call budget.run() again for each `with` block.")
-        return self._begin(get_current())
+        return Opening(self._policy, self._window_key, current())
 
-    def _attach(self, opening: Opening) -> Run:
+    def _enter(self, opening: Opening) -> Run:
         assert opening.run is not None
-        self._opening, self._token = opening, attach(opening.context)
-        return opening.run
+        self._opening, self._entry = opening, enter(opening.context)
+        return view_of(opening.run)
 
-    def _detach(self) -> Opening:
+    def _leave(self, error: BaseException | None) -> tuple[Opening, RuntimeError | None]:
         opening, self._opening = self._opening, None
-        assert opening is not None
-        run, current = opening.run, _local_run()
-        if run is not None and current is not None and current is not run and run in current._outward():
-            # Interleaved generators leave their blocks out of order. The inner block detaches both.
-            run._left = self._token
-            return opening
-        detach(self._token)
-        while (run := _local_run()) is not None and run._left is not None:
-            token, run._left = run._left, None
-            detach(token)
-        return opening
+        assert opening is not None and opening.run is not None
+        if (inner := _innermost()) is not None and opening.run in inner.outer:
+            # Interleaved generators leave their blocks out of order. The inner block leaves both.
+            _left_early[opening.run] = self._entry
+            return opening, None
+        try:
+            leave(self._entry)
+            while _left_early and (run := _innermost()) is not None and run in _left_early:
+                leave(_left_early.pop(run))
+        except ValueError:
+            # A generator that is abandoned or cancelled is closed from wherever that is noticed.
+            if error is None or isinstance(error, Exception):
+                return opening, RuntimeError(_OUT_OF_REACH.format(self._policy.name))
+        return opening, None
+
+
+def _begin(subject: tuple[Policy, str | None], context: Context, *_arguments: object) -> Opening:
+    return Opening(*subject, context)
+
+
+def _innermost() -> RunState | None:
+    return (entered.get() or Context()).get(RUN)  # type: ignore[return-value]
+
+
+def _caller() -> FrameType:
+    """The frame that has the `with` block."""
+    return sys._getframe(2)  # noqa: SLF001

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
 import wrapt
-from opentelemetry.context import Context, get_current
+from opentelemetry.context import Context
 
 from budget_otel.runs.activity import Activity, Args, Kwargs
+from budget_otel.runs.context import current
 
 S = TypeVar("S")
 
@@ -33,14 +34,14 @@ def wrap(
     target = function if is_function else type(function).__call__
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        return begin(subject, get_current(), args, kwargs).call(function, args, kwargs)
+        return begin(subject, current(), args, kwargs).call(function, args, kwargs)
 
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await begin(subject, get_current(), args, kwargs).call_async(function, args, kwargs)
+        return await begin(subject, current(), args, kwargs).call_async(function, args, kwargs)
 
     def generator(_wrapped: Any, instance: Any, args: Args, kwargs: Kwargs) -> Any:
         args = args if instance is None else (instance, *args)
-        activity = begin(subject, get_current(), args, kwargs)
+        activity = begin(subject, current(), args, kwargs)
         return (activity.iterate if shape is _yields else activity.iterate_async)(function, args, kwargs)
 
     if inspect.iscoroutinefunction(target):

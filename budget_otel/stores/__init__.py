@@ -1,19 +1,31 @@
 """Where accounts are kept."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from budget_otel.stores.account import Account, Denial, Hold
 from budget_otel.values.usage import Amounts
 
 #: A closed run stays chargeable for at least this many seconds.
 RETENTION = 3600.0
-#: The key of a run that baggage named while the store could not be asked about it.
-UNRESOLVED = "unresolved"
+
+#: Called once a charge has been made.
+Then: TypeAlias = Callable[[], object]
 
 
 class StoreError(RuntimeError):
     """The store could not do what it was asked. The text is safe to show to a model."""
+
+
+class Record(NamedTuple):
+    """What another process needs to join a run, and the seconds since that was written."""
+
+    text: str
+    age: float
+
+
+#: Stands for the record of an id that has this store's mark, but that the store no longer knows.
+FORGOTTEN = Record("", 0)
 
 
 class Published(Protocol):
@@ -21,30 +33,33 @@ class Published(Protocol):
 
     id: str
 
-    def _record(self) -> str:
-        """What another process needs to join it."""
+    def record(self) -> str: ...
 
-    def _kept_accounts(self) -> Sequence[Account]:
+    def kept_accounts(self) -> Sequence[Account]:
         """The accounts that must not expire while it is open."""
 
 
 class Store(Protocol):
     """Every method is one atomic step over all the accounts given, and leaves their tallies fresh."""
 
-    #: Whether a method can wait on I/O, so that async callers must call it from another thread.
-    blocking: bool
+    #: Whether other processes can use it, so that its methods wait on I/O.
+    is_shared: bool
     #: Whether it was chosen on purpose, which windows require.
     chosen: bool
     #: Whether its counts are really in another process, as they are after a fork.
     copied: bool
+    #: Where a child process finds it, if one can.
+    url: str | None
 
     def admit(
         self, accounts: Sequence[Account], amounts: Amounts, repeat: str | None, hold: Hold | None
     ) -> Sequence[Denial]:
         """Check and charge, as `ledger.admit` does. A failure of the store is a denial."""
 
-    def settle(self, accounts: Sequence[Account], amounts: Amounts, hold: Hold | None) -> None:
-        """Charge without checking, as `ledger.settle` does. After a failure it is tried again later."""
+    def settle(
+        self, accounts: Sequence[Account], amounts: Amounts, hold: Hold | None, then: Then, *, wait: bool
+    ) -> None:
+        """Charge without checking. Without `wait`, or after a failure, it goes before the next admission."""
 
     def read(self, accounts: Sequence[Account], *, strict: bool = False) -> None:
         """Refresh the tallies. After a failure they stay as last seen, or with `strict` it raises."""
@@ -52,17 +67,17 @@ class Store(Protocol):
     def reset(self, account: Account) -> None:
         """Forget an account's charges."""
 
-    def soon(self, work: Callable[[], object]) -> None:
-        """Do work on this store without blocking an event loop, before this process's next admission."""
+    def mark(self) -> str:
+        """Eight hex digits that end the ids which this store issues."""
 
     def publish(self, run: Published) -> None:
         """Let other processes join a run, and keep it from expiring."""
 
-    def withdraw(self, run: Published, *, joinable: bool) -> None:
-        """Let a closed run expire. `joinable` says that this process joins runs itself."""
+    def withdraw(self, run: Published, accounts: Sequence[Account], *, joinable: bool) -> None:
+        """Note that a run has closed, and read its accounts. `joinable` says that this process joins runs."""
 
-    def lookup(self, run_id: str) -> tuple[str, float] | None:
-        """A published run's record, and the seconds since that was written."""
+    def lookup(self, run_id: str) -> Record | None:
+        """`None` for an id that is foreign to this store."""
 
     def close(self) -> None:
         """Send what is waiting, and let go of connections. A later call connects again."""

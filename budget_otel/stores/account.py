@@ -10,11 +10,11 @@ from budget_otel.values.usage import COUNTERS, Amounts
 
 #: Every tally has these counters, so that they can be read without a check.
 NOTHING = dict.fromkeys(COUNTERS, 0)
-_SELDOM_USED = ("excused", "holds", "leases", "gone", "lost")
+_PLAIN_FIELDS = ("born", "version", "began", "ends", "epoch", "past", "due")
 
 
 class Hold(NamedTuple):
-    """The worst case of a request in flight. It replaces any earlier hold with its id."""
+    """The worst case of a request in flight. In a settlement, it is what the request goes on holding."""
 
     id: str
     #: Empty, to release the hold.
@@ -23,18 +23,33 @@ class Hold(NamedTuple):
     least: Amounts
 
 
+class Held(NamedTuple):
+    """A hold as an account keeps it."""
+
+    amounts: Amounts
+    #: When its holder is presumed dead. It is 0 in memory, and until a shared store has set it.
+    lease: int
+    #: The account's `epoch` when it was taken.
+    epoch: int
+    #: Whether its lease ended, so that it was charged in full. Its holder may yet come and replace that.
+    charged: bool = False
+
+
 class Tally:
     """An account's counts. Times are in milliseconds since the epoch, on the store's clock."""
 
     __slots__ = (
+        "began",
         "born",
+        "due",
         "ends",
+        "epoch",
         "excused",
-        "gone",
         "held",
         "holds",
-        "leases",
         "lost",
+        "others",
+        "past",
         "repeats",
         "suspect",
         "used",
@@ -47,28 +62,38 @@ class Tally:
         self.excused: dict[str, int] = {}
         #: The sum of the holds.
         self.held: dict[str, int] = {}
-        self.holds: dict[str, Amounts] = {}
-        #: When each hold's holder is presumed dead. Only a shared store has leases.
-        self.leases: dict[str, int] = {}
-        #: Holds that ended unsettled: with what they were charged, or with nothing if their window passed.
-        self.gone: dict[str, Amounts] = {}
+        #: Holds and repeats are many, so a shared store keeps them apart, and a step loads only its own.
+        self.holds: dict[str, Held] = {}
         self.repeats: dict[str, int] = {}
-        #: When the window ends, or 0 if none has begun.
-        self.ends = 0
+        #: No lease ends before this.
+        self.due = 0
+        #: When the window was first charged, and when it ends. `ends` is 0 if none has begun.
+        self.began = self.ends = 0
+        #: How many windows have passed, and the `began`, `ends`, `epoch` and `used` of the last.
+        self.epoch = 0
+        self.past: dict[str, Any] = {}
         #: When a shared store first wrote it, and how often since. If either goes astray, data was lost.
         self.born = self.version = 0
         #: What has been put back from earlier tallies that the store lost, by their `born`.
         self.lost: dict[str, Amounts] = {}
+        #: Fields that a later release has written. They are kept, so that adding one needs no new layout.
+        self.others: dict[str, Any] = {}
         #: Whether a limit may have been overrun by a charge that was not checked.
         self.suspect = False
 
     def dumps(self) -> str:
-        """The stored form, which leaves out what is empty. Repeats are many, and are stored apart."""
+        """The stored form, which leaves out what is empty."""
         counts = {
             name: {k: n for k, n in getattr(self, name).copy().items() if n} for name in ("used", "held")
         }
-        rest = {name: getattr(self, name) for name in ("born", "version", "ends", *_SELDOM_USED)}
-        return json.dumps({name: value for name, value in (counts | rest).items() if value or name == "used"})
+        fields = (
+            counts
+            | {name: getattr(self, name) for name in _PLAIN_FIELDS}
+            | {"excused": self.excused, "lost": self.lost}
+        )
+        return json.dumps(
+            {name: value for name, value in fields.items() if value or name == "used"} | self.others
+        )
 
     @classmethod
     def loads(cls, text: str) -> "Tally":
@@ -77,16 +102,16 @@ class Tally:
     @classmethod
     def of(cls, stored: dict[str, Any]) -> "Tally":
         tally = cls()
-        tally.born, tally.version = stored.get("born", 0), stored.get("version", 0)
-        tally.ends, tally.suspect = stored.get("ends", 0), True
-        tally.used.update(_whole(stored["used"]))
-        if "held" in stored:
-            tally.held.update(_whole(stored["held"]))
-        for name in stored.keys() & _SELDOM_USED:
-            flat = name in ("excused", "leases")
-            setattr(
-                tally, name, _whole(stored[name]) if flat else {k: _whole(v) for k, v in stored[name].items()}
-            )
+        tally.suspect = True
+        for name, value in stored.items():
+            if name in _PLAIN_FIELDS:
+                setattr(tally, name, value)
+            elif name in ("used", "held", "excused"):
+                getattr(tally, name).update(_whole(value))
+            elif name == "lost":
+                tally.lost = {born: _whole(amounts) for born, amounts in value.items()}
+            else:
+                tally.others[name] = value
         return tally
 
 
@@ -119,17 +144,17 @@ class Account:
     def __init__(self, key: str, policy: Policy, opened: float, *, all_tools: bool = True) -> None:
         self.key = key
         self.policy = policy
-        self.limits = policy._limits
+        self.limits = policy.terms.limits
         self.repeats = policy.repeats
         self.shadow = policy.shadow
         #: The warnings that have not been given yet.
-        self.marks = dict(policy._marks)
+        self.marks = dict(policy.terms.marks)
         #: False for a budget that was given to some tools only.
         self.all_tools = all_tools
         #: Once a tool has been refused by a limit that all tools share: the end of the window then, or 0.
         self.tools_off: int | None = None
         self.cut_short = False
-        self.window = policy._window
+        self.window = policy.terms.window
         self.opened = opened
         self.closed: float | None = None
         self.deadline = None if policy.seconds is None else opened + policy.seconds

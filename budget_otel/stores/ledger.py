@@ -1,11 +1,14 @@
 """The arithmetic of admission. The store that calls it makes each step atomic; ledger.lua is its twin."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import time_ns
 
-from budget_otel.stores.account import NOTHING, Account, Denial, Hold, Tally
+from budget_otel.stores.account import NOTHING, Account, Denial, Held, Hold, Tally
 from budget_otel.values.usage import Amounts
 from budget_otel.values.windows import end_of
+
+#: Milliseconds by which a clock may step back without that counting as a jump.
+_DRIFT = 60_000
 
 
 def admit(
@@ -20,36 +23,39 @@ def admit(
         return enforced
     for account in accounts:
         tally = account.tally
-        if hold is not None and hold.id in tally.gone:
-            _add(tally.used, tally.gone.pop(hold.id), -1, floor=0)
         if account.window is not None and not tally.ends:
-            tally.ends = end_of(account.window, now())
+            _begin(tally, account.window)
         _add(tally.used, amounts, 1)
         if denials and any(denial.account is account for denial in denials):
             _add(tally.excused, amounts, 1)
         elif repeat is not None and account.repeats is not None:
             tally.repeats[repeat] = tally.repeats.get(repeat, 0) + 1
         if hold is not None and not account.shadow:
-            _replace(tally, hold)
+            take(tally, hold.id, hold.amounts)
     return denials
 
 
 def settle(accounts: Sequence[Account], amounts: Amounts, hold: Hold | None) -> None:
-    """Charge what has already been spent, whatever the limits."""
+    """Charge what has already been spent, whatever the limits. A hold shrinks or ends, and never begins."""
     for account in accounts:
         tally = account.tally
-        if hold is not None and hold.id in tally.gone:
-            if not tally.gone[hold.id]:  # The request belongs to a window that has passed.
-                if not hold.amounts:
-                    del tally.gone[hold.id]
-                continue
-            _add(tally.used, tally.gone.pop(hold.id), -1, floor=0)
-        if account.window is not None and not tally.ends:
-            tally.ends = end_of(account.window, now())
-        _add(tally.used, amounts, 1, floor=0)  # A correction is negative, and may follow a reset.
+        held = None if hold is None else tally.holds.get(hold.id)
+        used = tally.used
+        if held is not None and held.epoch != tally.epoch:  # The request belongs to a window that has passed.
+            gone = (
+                {} if tally.past or held.epoch < 0 else used
+            )  # With no past, the clock has come back to it.
+            used = tally.past["used"] if tally.past.get("epoch") == held.epoch else gone
+        elif account.window is not None and not tally.ends:
+            _begin(tally, account.window)
+        if hold is not None and held is not None:
+            _release(tally, hold.id)
+            if held.charged:
+                _add(used, held.amounts, -1, floor=0)
+            if hold.amounts:
+                take(tally, hold.id, hold.amounts, held.epoch)
+        _add(used, amounts, 1, floor=0)  # A correction is negative, and may follow a reset.
         tally.suspect = True
-        if hold is not None and not account.shadow:
-            _replace(tally, hold)
 
 
 def reset(account: Account) -> None:
@@ -60,33 +66,62 @@ def reset(account: Account) -> None:
     tally.excused.clear()
 
 
-def advance(account: Account, time: int) -> None:
-    """Start afresh if the window has passed, and turn the holds of dead holders into charges."""
-    tally = account.tally
-    if account.window is not None:
-        tally.suspect = True  # Another deploy may have charged it under other limits.
-        if 0 < tally.ends <= time:
-            tally.gone = {hold_id: {} for hold_id in tally.holds}
-            tally.used, tally.held = NOTHING.copy(), {}
-            tally.excused, tally.holds, tally.leases, tally.lost, tally.ends = {}, {}, {}, {}, 0
-    for hold_id in [hold_id for hold_id, lease in tally.leases.items() if lease <= time]:
-        tally.gone[hold_id] = tally.holds[hold_id]
-        _add(tally.used, tally.holds[hold_id], 1)
-        _replace(tally, Hold(hold_id, {}, {}))
+def take(tally: Tally, hold_id: str, amounts: Amounts, epoch: int | None = None) -> None:
+    _release(tally, hold_id)
+    tally.holds[hold_id] = held = Held(amounts, 0, tally.epoch if epoch is None else epoch)
+    if held.epoch == tally.epoch:
+        _add(tally.held, amounts, 1)
 
 
-def restore(account: Account, seen: Tally, time: int) -> None:
-    """Put back what the store once confirmed, if it has lost that."""
+def roll(account: Account, time: int) -> None:
+    """Start afresh if the window has passed. If the clock has jumped and come back, go back with it."""
+    tally, past = account.tally, account.tally.past
+    if account.window is None:
+        return
+    tally.suspect = True  # Another deploy may have charged it under other limits.
+    if tally.ends > time > tally.began - _DRIFT:
+        return
+    if past and past["began"] - _DRIFT < time < past["ends"] - (0 if tally.ends else _DRIFT):
+        _add(tally.used, past["used"], 1)
+        tally.began, tally.ends, tally.past = past["began"], past["ends"], {}
+    elif tally.ends:
+        tally.past = {"began": tally.began, "ends": tally.ends, "epoch": tally.epoch, "used": {}}
+        if tally.ends > time:  # It began in the future. Its counts stay, in case that was the true time.
+            _begin(tally, account.window)
+            return
+        tally.past["used"] = {name: n for name, n in tally.used.items() if n}
+        tally.used, tally.held, tally.excused, tally.lost = NOTHING.copy(), {}, {}, {}
+        tally.ends, tally.epoch = 0, tally.epoch + 1
+
+
+def expire(tally: Tally, time: int, kept_for: int) -> None:
+    """Turn the holds of dead holders into charges. The tally must have all of its holds."""
+    for hold_id, held in list(tally.holds.items()):
+        if held.lease > time:
+            continue
+        _release(tally, hold_id)
+        is_current = held.epoch == tally.epoch
+        if not held.charged:  # Its holder may only be paused, and come to replace the charge.
+            _add(tally.used if is_current else {}, held.amounts, 1)
+            tally.holds[hold_id] = Held(held.amounts if is_current else {}, time + kept_for, held.epoch, True)
+    tally.due = min((held.lease for held in tally.holds.values()), default=0)
+
+
+def is_behind(tally: Tally, seen: Tally) -> bool:
+    """Whether the store has less than it once confirmed."""
+    return bool(seen.born) and (tally.born != seen.born or tally.version < seen.version)
+
+
+def restore(account: Account, seen: Tally, holds: Mapping[str, Amounts], time: int) -> None:
+    """Put back what the store has lost: the counts that it confirmed, and this process's holds."""
     tally = account.tally
     reborn = tally.born != seen.born
-    if not seen.born or not (reborn or tally.version < seen.version):
-        return
     tally.version, tally.suspect = max(tally.version, seen.version), True
     if account.window is not None:
         if seen.ends <= time:
             return
         if tally.ends <= time:
-            tally.used, tally.ends = NOTHING.copy(), seen.ends
+            tally.used, tally.began, tally.ends = NOTHING.copy(), seen.began, seen.ends
     # A new tally has only what was charged since the loss. An old copy of the same one has part of `seen`.
     had = tally.lost.get(str(seen.born), {}) if reborn else tally.used
     missing = {name: n - had.get(name, 0) for name, n in seen.used.copy().items() if n > had.get(name, 0)}
@@ -96,14 +131,18 @@ def restore(account: Account, seen: Tally, time: int) -> None:
     tally.repeats.update(
         {each: max(n, tally.repeats.get(each, 0)) for each, n in seen.repeats.copy().items()}
     )
-    for hold_id, amounts in seen.holds.items():
-        if hold_id not in tally.holds and hold_id not in tally.gone:
-            _replace(tally, Hold(hold_id, amounts, {}))
-            tally.leases[hold_id] = seen.leases.get(hold_id, time)
+    for hold_id in holds.keys() - tally.holds.keys():
+        take(tally, hold_id, holds[hold_id])
 
 
 def now() -> int:
     return time_ns() // 1_000_000
+
+
+def _begin(tally: Tally, window: str | int) -> None:
+    time = now()
+    tally.ends = end_of(window, time)
+    tally.began = time
 
 
 def _check(account: Account, amounts: Amounts, repeat: str | None, hold: Hold | None) -> Denial | None:
@@ -111,7 +150,6 @@ def _check(account: Account, amounts: Amounts, repeat: str | None, hold: Hold | 
     if hold is not None:
         amounts = dict(amounts)
         _add(amounts, hold.least if account.shadow else hold.amounts, 1)
-        _add(amounts, tally.holds.get(hold.id, {}), -1)
     if account.shadow and tally.excused:
         amounts = dict(amounts)
         _add(amounts, tally.excused, -1)
@@ -129,12 +167,10 @@ def _check(account: Account, amounts: Amounts, repeat: str | None, hold: Hold | 
     return None
 
 
-def _replace(tally: Tally, hold: Hold) -> None:
-    _add(tally.held, tally.holds.pop(hold.id, {}), -1)
-    tally.leases.pop(hold.id, None)
-    if hold.amounts:
-        tally.holds[hold.id] = hold.amounts
-        _add(tally.held, hold.amounts, 1)
+def _release(tally: Tally, hold_id: str) -> None:
+    held = tally.holds.pop(hold_id, None)
+    if held is not None and held.epoch == tally.epoch and not held.charged:
+        _add(tally.held, held.amounts, -1, floor=0)
 
 
 def _add(counts: dict[str, int], amounts: Amounts, sign: int, floor: int | None = None) -> None:

@@ -1,147 +1,157 @@
-"""The store for a fleet, on Redis or Valkey. Each step is one call of `ledger.lua`."""
+"""The store for a fleet, on Redis or Valkey. Each batch of steps is one call of `ledger.lua`."""
 
 import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from budget_otel.stores import FORGOTTEN, Record
 from budget_otel.stores.account import Account, Denial, Tally
 from budget_otel.stores.shared import SharedStore
-from budget_otel.stores.step import LAYOUT, Rejected, Step, lease, lifetime, newer_layout
+from budget_otel.stores.step import (
+    LAYOUT,
+    MARK_LIFETIME,
+    Outcome,
+    Rejected,
+    Step,
+    lease,
+    lifetime,
+    newer_layout,
+)
 from budget_otel.values.extras import needs_extra
 
 with needs_extra("redis"):
     import redis
-    import redis.asyncio
-    from redis.backoff import NoBackoff
-    from redis.retry import Retry
+
+    from budget_otel.stores.connections import Connections
 
 PREFIX = "budget_otel:"
-#: Each command gets two tries, so a frozen server costs twice this.
-TIMEOUT = 0.7
+#: One script touches several keys, so in a cluster they all have one hash tag.
+CLUSTER_PREFIX = "budget_otel:{0}:"
 
 SCRIPT = files(__package__).joinpath("ledger.lua").read_text()
-_PUT = """local time = redis.call('TIME')
-local now = time[1] * 1000 + math.floor(time[2] / 1000)
-redis.call('HSET', KEYS[1], 'layout', ARGV[1], 'record', ARGV[2], 'written', now)
-redis.call('PEXPIRE', KEYS[1], ARGV[3])"""
-_MARK = "return redis.call('SET', KEYS[1], 1, 'PX', ARGV[1], 'GET')"
-_GET = "return {redis.call('TIME'), redis.call('HMGET', KEYS[1], 'layout', 'record', 'written')}"
-
-_WHERE = {"host", "port", "path", "db", "connection_pool", "protocol"}
-_WHERE |= {"username", "password", "credential_provider", "client_name"}
+_AGREE = """local mark = redis.call('SRANDMEMBER', KEYS[1]) or ARGV[1]
+redis.call('SADD', KEYS[1], mark)
+redis.call('PEXPIRE', KEYS[1], ARGV[2])
+return mark"""
+_ALIVE = "return redis.call('SET', KEYS[1], 1, 'PX', ARGV[1], 'GET')"
+_GET = """local record = redis.call('HMGET', KEYS[1], 'layout', 'record', 'written')
+return {redis.call('TIME'), record, redis.call('SISMEMBER', KEYS[2], ARGV[1])}"""
 
 _encode = json.JSONEncoder(separators=(",", ":"), default=dict).encode
 
 
 class RedisStore(SharedStore):
-    failures = (redis.RedisError, OSError)
+    failures = (redis.RedisError, redis.exceptions.RedisClusterException, OSError)
 
     def __init__(self, source: object, allow_on_error: Callable[[], bool]) -> None:
+        self._connections, self._prefix = Connections(source, CLUSTER_PREFIX), ""
+        self.url = source if isinstance(source, str) else None
         super().__init__(allow_on_error)
-        self._pool = _pool_like(source)
-        self._hashes = {script: hashlib.sha1(script.encode()).hexdigest() for script in (SCRIPT, _PUT, _GET)}
 
-    def _command(self, *parts: object) -> Any:
-        # Taking a connection from the pool for each command would add a fifth to its cost.
-        try:
-            client = self._idle.pop()
-        except IndexError:
-            client = redis.Redis(connection_pool=self._pool, single_connection_client=True)
-        try:
-            return client.execute_command(*parts)
-        finally:
-            self._idle.append(client)
+    def start_afresh(self) -> None:
+        super().start_afresh()
+        self._connections.forget()
+        self._process = os.urandom(12).hex()
+
+    def _key(self, name: str) -> str:
+        if not self._prefix:
+            self._prefix = CLUSTER_PREFIX if self._connections.is_cluster(PREFIX) else PREFIX
+        return self._prefix + name
 
     def _run(self, script: str, keys: Sequence[str], *args: object) -> Any:
         try:
-            try:
-                return self._command("EVALSHA", self._hashes[script], len(keys), *keys, *args)
-            except redis.exceptions.NoScriptError:
-                return self._command("EVAL", script, len(keys), *keys, *args)
-        except redis.ResponseError as error:
-            if "NEWER_LAYOUT" in str(error):
-                raise newer_layout() from None
-            if "WRONGTYPE" in str(error):
-                raise Rejected(f"something else has written keys under {PREFIX}") from None
-            raise
+            return self._connections.execute("EVALSHA", _hash_of(script), len(keys), *keys, *args)
+        except redis.exceptions.NoScriptError:
+            return self._connections.execute("EVAL", script, len(keys), *keys, *args)
 
-    def apply(self, step: Step) -> Sequence[Denial]:
-        accounts, hold = step.accounts, step.hold
-        keys = [f"{PREFIX}account:{account.key}" for account in accounts]
-        lane, number = step.serial or (None, 0)
-        if lane:
-            keys.append(f"{PREFIX}lane:{lane}")
-        request: list[object] = [step.action, number, lifetime(), step.amounts, step.repeat or False]
-        request.append([*hold, lease()] if hold else False)
-        # One argument costs the client less than many, and a budget's part of it is encoded once.
+    def apply(self, steps: Sequence[Step]) -> Sequence[Outcome]:
+        outcomes: list[Outcome] = []
+        behind = None
+        while rest := steps[len(outcomes) :]:
+            keys = [key for step in rest for key in self._keys(step)]
+            replies = json.loads(
+                self._run(SCRIPT, keys, *[self._argument(step, step is behind) for step in rest])
+            )
+            for step, reply in zip(rest, replies, strict=False):
+                if reply == 0:  # The server has less than it once confirmed.
+                    behind = step
+                else:
+                    outcomes.append(self._outcome(step, reply))
+        return outcomes
+
+    def _keys(self, step: Step) -> list[str]:
+        keys = [self._key(f"account:{account.key}") for account in step.accounts]
+        if step.serial is not None:
+            keys.append(self._key(f"lane:{step.serial[0]}"))
+        if step.record is not None:
+            keys += [self._key(f"run:{step.record[0]}"), self._key("marks")]
+        return keys
+
+    def _argument(self, step: Step, with_known: bool) -> str:
+        """One argument costs the client less than many, and a budget's part of it is encoded once."""
+        hold = [*step.hold, lease()] if step.hold else False
+        record = [step.record[1], self._mark, MARK_LIFETIME] if step.record else False
+        request = [
+            step.action,
+            step.serial[1] if step.serial else 0,
+            lifetime(),
+            step.amounts,
+            step.repeat or False,
+            hold,
+            record,
+        ]
         terms = ",".join(
-            [
-                f"[{account.confirmed.born},{account.confirmed.version},{_terms(account)}]"
-                for account in accounts
-            ]
+            [f"[{each.confirmed.born},{each.confirmed.version},{_terms(each)}]" for each in step.accounts]
         )
-        argument = f"[{_encode(request)},[{terms}]]"
-        reply = self._run(SCRIPT, keys, argument)
-        if reply is None:  # The server has less than it once confirmed.
-            known = [[json.loads(each.confirmed.dumps()), each.confirmed.repeats.copy()] for each in accounts]
-            reply = self._run(SCRIPT, keys, argument, _encode(known))
+        known = _encode([self._known(account) for account in step.accounts]) if with_known else "false"
+        return f"[{_encode(request)},[{terms}],{known}]"
+
+    def _known(self, account: Account) -> list[object]:
+        seen = account.confirmed
+        return [json.loads(seen.dumps()), seen.repeats.copy(), self.own_holds(account), lease()]
+
+    def _outcome(self, step: Step, reply: Any) -> Outcome:
+        if isinstance(reply, str):
+            return (
+                newer_layout()
+                if reply == "newer"
+                else Rejected(f"something else has written keys under {PREFIX}")
+            )
         denials = []
-        for account, (state, seen, counter, used) in zip(accounts, json.loads(reply), strict=True):
+        for account, (state, seen, counter, used) in zip(step.accounts, reply, strict=True):
             self.adopt(account, Tally.of(state), {step.repeat: seen} if step.repeat and seen else {})
             if counter:
                 allowed = account.repeats if counter == "repeats" else account.limits[counter]
                 denials.append(Denial(account, counter, allowed or 0, used))
         return [denial for denial in denials if not denial.account.shadow] or denials
 
-    def put_record(self, run_id: str, record: str) -> None:
-        self._run(_PUT, [f"{PREFIX}run:{run_id}"], LAYOUT, record, lifetime())
+    def agree_mark(self, proposed: str) -> str:
+        return str(self._run(_AGREE, [self._key("marks")], proposed, MARK_LIFETIME).decode())
 
-    def get_record(self, run_id: str) -> tuple[str, float] | None:
-        (seconds, microseconds), (layout, record, written) = self._run(_GET, [f"{PREFIX}run:{run_id}"])
+    def get_record(self, run_id: str) -> Record | None:
+        keys = [self._key(f"run:{run_id}"), self._key("marks")]
+        (seconds, microseconds), (layout, record, written), is_ours = self._run(_GET, keys, run_id[-8:])
         if layout is None:
-            return None
+            return FORGOTTEN if is_ours or run_id[-8:] == self._mark else None
         if int(layout) > LAYOUT:
             raise newer_layout()
-        return record.decode(), int(seconds) + int(microseconds) / 1e6 - int(written) / 1000
-
-    def _start_afresh(self) -> None:
-        super()._start_afresh()
-        self._idle: list[Any] = []
-        self._marker = f"{PREFIX}process:{os.urandom(12).hex()}"
+        return Record(record.decode(), int(seconds) + int(microseconds) / 1e6 - int(written) / 1000)
 
     def was_wiped(self) -> bool:
-        return self._command("EVAL", _MARK, 1, self._marker, lifetime()) is None
+        self._connections.follow_primary()
+        return self._run(_ALIVE, [self._key(f"process:{self._process}")], lifetime()) is None
 
     def disconnect(self) -> None:
-        self._idle.clear()
-        self._pool.disconnect()
+        self._connections.disconnect()
 
 
-def _pool_like(source: object) -> redis.ConnectionPool:
-    """The application's client says where to connect. Its own timeouts and retries would break ours."""
-    client = redis.Redis.from_url(source) if isinstance(source, str) else source
-    if not isinstance(client, redis.Redis | redis.asyncio.Redis):
-        raise TypeError(
-            f"store must be a URL or a redis-py client that is not a cluster's, got {type(source)}"
-        )
-    theirs = client.connection_pool
-    kind: Any = theirs.connection_class
-    if isinstance(client, redis.asyncio.Redis) and (kind := getattr(redis, kind.__name__, None)) is None:
-        raise TypeError("This async client has a connection class of its own: give the store a sync client")
-    where = {
-        name: v for name, v in theirs.connection_kwargs.items() if name in _WHERE or name.startswith("ssl_")
-    }
-    return redis.ConnectionPool(
-        kind,
-        max_connections=2**16,
-        socket_timeout=TIMEOUT,
-        socket_connect_timeout=TIMEOUT,
-        retry=Retry(NoBackoff(), 1),
-        **where,
-    )
+@cache
+def _hash_of(script: str) -> str:
+    return hashlib.sha1(script.encode()).hexdigest()
 
 
 def _terms(account: Account) -> str:

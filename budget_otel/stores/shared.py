@@ -5,16 +5,16 @@ import logging
 import os
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
-from budget_otel.stores import UNRESOLVED, Published, StoreError, ledger
-from budget_otel.stores.account import Account, Denial, Hold, Tally, refuses
-from budget_otel.stores.keeper import Keeper
-from budget_otel.stores.link import Link
-from budget_otel.stores.step import Rejected, Step
-from budget_otel.stores.waiting import on_event_loop
+from budget_otel.stores import Published, Record, StoreError, Then, ledger, workers
+from budget_otel.stores.account import Account, Denial, Held, Hold, Tally, refuses
+from budget_otel.stores.leases import Leases
+from budget_otel.stores.outbox import Outbox, Unreachable
+from budget_otel.stores.step import Outcome, Step
+from budget_otel.values.recent import Recent
 from budget_otel.values.usage import Amounts
 
 MAX_WINDOWS = 10_000
@@ -26,31 +26,35 @@ _all: weakref.WeakSet["SharedStore"] = weakref.WeakSet()
 class SharedStore:
     """A subclass gives `failures`, and the five methods that reach its store."""
 
-    blocking = chosen = True
+    is_shared = chosen = True
     copied = False
+    url: str | None = None
     #: What the subclass's client raises when the store fails.
     failures: tuple[type[Exception], ...]
 
     def __init__(self, allow_on_error: Callable[[], bool]) -> None:
         self._allow_on_error = allow_on_error
-        self._start_afresh()
+        self._mark = ""
+        self.start_afresh()
         _all.add(self)
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
+        """In a forked child, what is waiting and what is held is the parent's to finish."""
         self._lock = threading.RLock()
-        self._link = Link(self.apply, self.failures)
-        self._keeper = Keeper(self, self._link)
+        self._outbox = Outbox(self.apply, self.failures, self._settle_alone)
+        self._leases = Leases(self._outbox, self.apply, self.was_wiped)
         #: The last tally of recent windows, for use in an outage, and whether the store confirmed it.
-        self._windows: OrderedDict[str, tuple[Tally, bool]] = OrderedDict()
+        self._windows: Recent[str, tuple[Tally, bool]] = Recent(MAX_WINDOWS)
 
-    def apply(self, step: Step) -> Sequence[Denial]:
-        """Take a step in the store, and call `adopt` with each account's new tally."""
+    def apply(self, steps: Sequence[Step]) -> Sequence[Outcome]:
+        """Take the steps in one round trip, and call `adopt` with each account's new tally."""
         raise NotImplementedError
 
-    def put_record(self, run_id: str, record: str) -> None:
+    def agree_mark(self, proposed: str) -> str:
+        """A mark that the store has, after taking this one if it had none."""
         raise NotImplementedError
 
-    def get_record(self, run_id: str) -> tuple[str, float] | None:
+    def get_record(self, run_id: str) -> Record | None:
         raise NotImplementedError
 
     def was_wiped(self) -> bool:
@@ -63,18 +67,13 @@ class SharedStore:
     def admit(
         self, accounts: Sequence[Account], amounts: Amounts, repeat: str | None, hold: Hold | None
     ) -> Sequence[Denial]:
-        link, serial = self._link, None
+        step = Step("admit", accounts, amounts, repeat, hold)
         try:
-            link.catch_up()  # It may take steps of its own, so this one is numbered afterwards.
-            serial = link.serial()
-            apply = _unresolved if accounts and accounts[0].key == UNRESOLVED else self.apply
-            denials = link.attempt(apply, Step("admit", accounts, amounts, repeat, hold, serial))
+            denials = self._outbox.send(step)
         except StoreError as error:
-            return self._admit_alone(
-                Step("admit", accounts, amounts, repeat, hold, serial or link.serial()), error
-            )
+            return self._admit_alone(step, error)
         if hold is not None and not refuses(denials):
-            self._keeper.keep_hold(hold, accounts)
+            self._leases.keep_hold(hold, accounts)
         return denials
 
     def _admit_alone(self, step: Step, error: StoreError) -> Sequence[Denial]:
@@ -85,65 +84,81 @@ class SharedStore:
         else:
             with self._lock:
                 denials = ledger.admit(self._detached(step.accounts), step.amounts, step.repeat, step.hold)
-            if not refuses(denials):
-                self._send_later(step._replace(action="settle", hold=None), error)
-                return denials
-        if step.hold is not None:  # The store may yet take the hold, when it thaws.
-            self._send_later(Step("settle", step.accounts, hold=Hold(step.hold.id, {}, {})), error)
+        if not isinstance(error, Unreachable):
+            return denials
+        serial = None
+        if not refuses(denials):  # With the admission's own serial, the store takes one of the two.
+            self._outbox.post(replace(step, action="settle", hold=None), failed=True)
+        elif (
+            step.serial is not None
+        ):  # With the next, an admission that arrives after the release is ignored.
+            serial = step.serial[0], step.serial[1] + 1
+        if step.hold is not None and error.was_sent:  # The store may yet take the hold, when it thaws.
+            release = Step("settle", step.accounts, hold=Hold(step.hold.id, {}, {}), serial=serial)
+            self._outbox.post(release, failed=True)
+        self._leases.start()
         return denials
 
-    def settle(self, accounts: Sequence[Account], amounts: Amounts, hold: Hold | None) -> None:
-        if hold is not None and not hold.amounts:
-            self._keeper.drop_hold(hold)
-        link, serial = self._link, None
-        try:
-            link.catch_up()
-            serial = link.serial()
-            link.attempt(self.apply, Step("settle", accounts, amounts, None, hold, serial))
-        except StoreError as error:
-            with self._lock:
-                ledger.settle(self._detached(accounts), amounts, hold)
-            self._send_later(Step("settle", accounts, amounts, None, hold, serial or link.serial()), error)
+    def settle(
+        self, accounts: Sequence[Account], amounts: Amounts, hold: Hold | None, then: Then, *, wait: bool
+    ) -> None:
+        if hold is not None and (kept := self._leases.holds.get(hold.id)):
+            if not hold.amounts:
+                self._leases.holds.pop(hold.id, None)
+            hold, kept.hold = hold._replace(least=kept.hold.amounts), hold
+        self._outbox.post(Step("settle", accounts, amounts, None, hold), then, wait=wait)
+
+    def _settle_alone(self, step: Step) -> None:
+        """The store is away, so count a charge here meanwhile. A settling hold's `least` is what it held."""
+        with self._lock:
+            for account in self._detached(step.accounts):
+                tally, hold = account.tally, step.hold
+                if hold is not None and hold.least and not account.shadow:
+                    tally.holds.setdefault(hold.id, Held(hold.least, 0, tally.epoch))
+            ledger.settle(step.accounts, step.amounts, step.hold)
+        self._leases.start()
 
     def read(self, accounts: Sequence[Account], *, strict: bool = False) -> None:
         with suppress(*() if strict else (StoreError,)):
-            self._link.catch_up()
-            self._link.attempt(self.apply, Step("read", accounts))
+            self._outbox.send(Step("read", accounts))
 
     def reset(self, account: Account) -> None:
-        self._link.catch_up()
-        self._link.attempt(self.apply, Step("reset", [account], serial=self._link.serial()))
+        self._outbox.send(Step("reset", [account]))
         account.tally.repeats.clear()
 
-    def soon(self, work: Callable[[], object]) -> None:
-        # The garbage collector can call this in the middle of another step.
-        if self._link.lane.in_store or on_event_loop():
-            self._link.deferred.append(work)
-            self._keeper.start(at_once=True)
-        else:
-            work()
+    def mark(self) -> str:
+        if not self._mark:
+            proposed = os.urandom(4).hex()
+            try:
+                self._mark = self._outbox.attempt(self.agree_mark, proposed)
+            except StoreError:
+                self._mark = proposed  # A store has several, and learns this one with the first record.
+        return self._mark
 
     def publish(self, run: Published) -> None:
         try:
-            self._link.attempt(self.put_record, run.id, run._record())
+            self._outbox.send(Step("publish", (), record=(run.id, run.record())))
         except StoreError:
-            self._keeper.keep_run(run, published=False)
+            self._leases.keep_run(run, published=False)
         else:
-            self._keeper.keep_run(run, published=True)
+            self._leases.keep_run(run, published=True)
 
-    def withdraw(self, run: Published, *, joinable: bool) -> None:
-        self._keeper.drop_run(run)
+    def withdraw(self, run: Published, accounts: Sequence[Account], *, joinable: bool) -> None:
+        self._leases.drop_run(run)
+        with suppress(StoreError):
+            self._outbox.send(Step("close", accounts))
 
-    def lookup(self, run_id: str) -> tuple[str, float] | None:
-        return self._link.attempt(self.get_record, run_id)
+    def lookup(self, run_id: str) -> Record | None:
+        return self._outbox.attempt(self.get_record, run_id)
 
     def close(self) -> None:
-        self._link.paused_until = 0
-        with suppress(StoreError):
-            self._link.catch_up(seconds=10)
-        if self._link.unsent:
-            _log.error("%d charges did not reach the budget store, and are lost.", len(self._link.unsent))
-        self._keeper.give_up()
+        workers.drain(10)
+        self._outbox.paused_until = 0
+        self._outbox.flush(everything=True)
+        if lost := len(self._outbox):
+            _log.error("%d charges did not reach the budget store, and are lost.", lost)
+        self._outbox.give_up()
+        self._leases.give_up()
         self.disconnect()
 
     def adopt(self, account: Account, tally: Tally, repeats: Mapping[str, int]) -> None:
@@ -153,41 +168,37 @@ class SharedStore:
                 tally.repeats = account.tally.repeats
                 account.tally = account.confirmed = tally
                 if account.window is not None:
-                    self._remember(account)
+                    self._windows.put(account.key, (tally, True))
             if repeats:
                 account.tally.repeats.update(repeats)
 
-    def _remember(self, account: Account) -> None:
-        self._windows[account.key] = account.tally, account.tally is account.confirmed
-        self._windows.move_to_end(account.key)
-        if len(self._windows) > MAX_WINDOWS:
-            self._windows.popitem(last=False)
+    def own_holds(self, account: Account) -> dict[str, Amounts]:
+        """This process's holds on an account, for a store that has lost them."""
+        kept = list(self._leases.holds.values())
+        return {
+            each.hold.id: each.hold.amounts
+            for each in kept
+            if any(a.key == account.key and not a.shadow for a in each.accounts)
+        }
 
     def _detached(self, accounts: Sequence[Account]) -> Sequence[Account]:
         """Give the accounts tallies to count on while the store is away, apart from what it has confirmed."""
         for account in accounts:
-            own = account.tally, account.tally is account.confirmed
-            tally, confirmed = self._windows.get(account.key, own)
+            tally, confirmed = self._windows.get(account.key) or (
+                account.tally,
+                account.tally is account.confirmed,
+            )
             account.tally = Tally.loads(tally.dumps()) if confirmed else tally
             account.tally.repeats = tally.repeats
-            ledger.advance(account, ledger.now())
+            ledger.roll(account, ledger.now())
             if account.window is not None:
-                self._remember(account)
+                self._windows.put(account.key, (account.tally, False))
         return accounts
-
-    def _send_later(self, step: Step, error: StoreError) -> None:
-        if not isinstance(error, Rejected):
-            self._link.send_later(step)
-            self._keeper.start()
-
-
-def _unresolved(step: Step) -> Sequence[Denial]:
-    raise StoreError("it could not be asked about the caller's run")
 
 
 def _after_fork() -> None:
     for store in _all:
-        store._start_afresh()  # What is waiting, and what is held, is the parent's to finish.
+        store.start_afresh()
 
 
 @atexit.register

@@ -1,6 +1,7 @@
-"""The store for several processes on one host. Each step is the ledger inside one transaction."""
+"""The store for several processes on one host. Each batch of steps is the ledger inside one transaction."""
 
 import copy
+import json
 import os
 import random
 import sqlite3
@@ -10,27 +11,15 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from budget_otel.stores import StoreError, ledger
-from budget_otel.stores.account import Account, Denial, Tally, refuses
+from budget_otel.stores import FORGOTTEN, Record, StoreError, ledger, schema
+from budget_otel.stores.account import Account, Denial, Held, Tally
 from budget_otel.stores.shared import SharedStore
-from budget_otel.stores.step import LAYOUT, Rejected, Step, lease, lifetime, newer_layout
+from budget_otel.stores.step import Outcome, Rejected, Step, lease, lifetime
 
 TIMEOUT = 1.5
-_PRUNE_EVERY = 60_000
-_PRUNE_AT_MOST = 1_000
-
-_SCHEMA = (
-    "CREATE TABLE accounts (key TEXT PRIMARY KEY, tally TEXT NOT NULL, expires INTEGER NOT NULL)",
-    "CREATE TABLE repeats (key TEXT NOT NULL REFERENCES accounts ON DELETE CASCADE, digest TEXT NOT NULL,"
-    " seen INTEGER NOT NULL, PRIMARY KEY (key, digest)) WITHOUT ROWID",
-    "CREATE TABLE runs (id TEXT PRIMARY KEY, record TEXT NOT NULL, written INTEGER NOT NULL,"
-    " expires INTEGER NOT NULL)",
-    "CREATE INDEX accounts_by_expiry ON accounts (expires)",
-    "CREATE INDEX runs_by_expiry ON runs (expires)",
-    f"PRAGMA user_version = {LAYOUT}",
-)
 
 _open: weakref.WeakSet["SqliteStore"] = weakref.WeakSet()
+#: SQLite has one writer at a time, and this is the process's queue for it. Nobody sleeps while holding it.
 _turn = threading.RLock()
 
 
@@ -40,8 +29,9 @@ class SqliteStore(SharedStore):
     def __init__(self, path: str, allow_on_error: Callable[[], bool]) -> None:
         super().__init__(allow_on_error)
         self._path = os.path.abspath(path)
+        self.url = f"sqlite:///{self._path}"
         self._connection: sqlite3.Connection | None = None
-        self._pruned = 0
+        self._prune_at = 0.0
         _open.add(self)
         try:
             with self._transaction():
@@ -52,127 +42,165 @@ class SqliteStore(SharedStore):
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        give_up = time.monotonic() + TIMEOUT
-        if not _turn.acquire(timeout=TIMEOUT):
-            raise sqlite3.OperationalError("database is locked")
-        try:
-            with self._begin(give_up) as db:
-                (layout,) = db.execute("PRAGMA user_version").fetchone()
-                if layout > LAYOUT:
-                    raise newer_layout()
-                for statement in () if layout else _SCHEMA:
-                    db.execute(statement)
-                yield db
-        finally:
-            _turn.release()
-
-    def _begin(self, give_up: float) -> sqlite3.Connection:
         # SQLite's own waiting backs off to 100 ms, and lets a busy process starve the others.
+        give_up = time.monotonic() + TIMEOUT
         while True:
-            try:
-                if self._connection is None:
-                    db = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
-                    try:
-                        db.executescript(
-                            "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA foreign_keys=ON"
-                        )
-                    except sqlite3.Error:
-                        db.close()
-                        raise
-                    self._connection = db
-                self._connection.rollback()  # Ctrl-C may have left a transaction open.
-                self._connection.execute("BEGIN IMMEDIATE")
-                return self._connection
-            except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > give_up:
-                    raise
+            with _turn:
+                if (db := self._begin(may_retry=time.monotonic() < give_up)) is not None:
+                    with db:
+                        schema.bring_up_to_date(db)
+                        yield db
+                    return
             time.sleep(random.uniform(0, 0.001))
 
-    def apply(self, step: Step) -> Sequence[Denial]:
-        denials: Sequence[Denial] = ()
-        with self._transaction() as db:
-            now = ledger.now()
-            # The ledger works on copies, so that nobody sees a step before it is committed.
-            drafts = [copy.copy(account) for account in step.accounts]
-            before = [self._load(db, draft, step.repeat, now) for draft in drafts]
-            if step.action == "admit":
-                denials = ledger.admit(drafts, step.amounts, step.repeat, step.hold)
-            elif step.action == "settle":
-                ledger.settle(drafts, step.amounts, step.hold)
-            elif step.action == "reset":
-                ledger.reset(drafts[0])
-                db.execute("DELETE FROM repeats WHERE key = ?", (drafts[0].key,))
-            for draft, stored in zip(drafts, before, strict=True):
-                if (
-                    step.hold
-                    and step.hold.id in draft.tally.holds
-                    and (step.action != "admit" or not refuses(denials))
-                ):
-                    draft.tally.leases[step.hold.id] = now + lease()
-                if draft.tally.dumps() != stored or step.action == "renew":
-                    self._save(db, draft, now)
-            if now - self._pruned > _PRUNE_EVERY:
-                self._prune(db, now)
-        for account, draft in zip(step.accounts, drafts, strict=True):
-            self.adopt(account, draft.tally, draft.tally.repeats)
-        return [denial._replace(account=step.accounts[drafts.index(denial.account)]) for denial in denials]
+    def _begin(self, may_retry: bool) -> sqlite3.Connection | None:
+        try:
+            if self._connection is None:
+                db = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
+                try:
+                    db.executescript(
+                        "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA foreign_keys=ON"
+                    )
+                except sqlite3.Error:
+                    db.close()
+                    raise
+                self._connection = db
+            self._connection.rollback()  # Ctrl-C may have left a transaction open.
+            self._connection.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or not may_retry:
+                raise
+            return None
+        return self._connection
 
-    def _load(self, db: sqlite3.Connection, draft: Account, repeat: str | None, now: int) -> str:
-        """Give the draft its stored tally, as of now. Returns the text to compare with before saving."""
-        row = db.execute(
-            "SELECT tally FROM accounts WHERE key = ? AND expires > ?", (draft.key, now)
-        ).fetchone()
+    def start_afresh(self) -> None:
+        super().start_afresh()
+        #: The last step of each lane. Only this process sends its lanes, and no reply is ever lost.
+        self._lanes: dict[str, int] = {}
+
+    def apply(self, steps: Sequence[Step]) -> Sequence[Outcome]:
+        taken, drafts = {}, []
+        try:
+            with self._transaction() as db:
+                now = ledger.now()
+                for step in steps:
+                    lane, number = step.serial or ("", 0)
+                    if lane and self._lanes.get(lane, 0) >= number:
+                        step = Step("read", step.accounts)
+                    elif lane:
+                        taken[lane], self._lanes[lane] = self._lanes.get(lane, 0), number
+                    drafts.append(self._take(db, step, now))
+                if time.monotonic() >= self._prune_at:
+                    self._prune_at = time.monotonic() + schema.prune(db, now)
+        except BaseException:
+            self._lanes.update(taken)
+            raise
+        for step, (copies, _) in zip(steps, drafts, strict=True):
+            for account, draft in zip(step.accounts, copies, strict=True):
+                draft.tally.holds = {}
+                self.adopt(account, draft.tally, draft.tally.repeats)
+        return [denials for _, denials in drafts]
+
+    def _take(self, db: sqlite3.Connection, step: Step, now: int) -> tuple[list[Account], list[Denial]]:
+        # The ledger works on copies, so that nobody sees a step before it is committed.
+        drafts = [copy.copy(account) for account in step.accounts]
+        before = [self._load(db, draft, step, now) for draft in drafts]
+        denials: Sequence[Denial] = ()
+        if step.action == "admit":
+            denials = ledger.admit(drafts, step.amounts, step.repeat, step.hold)
+        elif step.action == "settle":
+            ledger.settle(drafts, step.amounts, step.hold)
+        elif step.action == "reset":
+            ledger.reset(drafts[0])
+            db.execute("DELETE FROM repeats WHERE key = ?", (drafts[0].key,))
+        elif step.action == "close":
+            drafts[0].tally.used["closed"] = 1
+        if step.record is not None:
+            db.execute(
+                "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?)", (*step.record, now, now + lifetime())
+            )
+            db.execute("INSERT OR IGNORE INTO marks SELECT ?1 WHERE ?1 != ''", (self._mark,))
+        for draft, (stored, holds) in zip(drafts, before, strict=True):
+            tally, hold = draft.tally, step.hold
+            if step.action == "renew" and hold and (held := tally.holds.get(hold.id)) and not held.charged:
+                tally.holds[hold.id] = held._replace(lease=0)
+            if tally.holds != holds or tally.dumps() != stored or step.action in ("renew", "publish"):
+                self._save(db, draft, holds, now)
+        return drafts, [each._replace(account=step.accounts[drafts.index(each.account)]) for each in denials]
+
+    def _load(
+        self, db: sqlite3.Connection, draft: Account, step: Step, now: int
+    ) -> tuple[str, dict[str, Held]]:
+        """Give the draft its stored tally, as of now. Returns what to compare with before saving."""
+        row = db.execute("SELECT tally FROM accounts WHERE key = ?", (draft.key,)).fetchone()
         draft.tally = tally = Tally.loads(row[0]) if row else Tally()
         stored = row[0] if row else tally.dumps()
-        if repeat is not None and draft.repeats is not None:
+        if step.repeat is not None and draft.repeats is not None:
             query = "SELECT digest, seen FROM repeats WHERE key = ? AND digest = ?"
-            tally.repeats.update(db.execute(query, (draft.key, repeat)))
-        ledger.restore(draft, draft.confirmed, now)
-        ledger.advance(draft, now)
-        return stored
+            tally.repeats.update(db.execute(query, (draft.key, step.repeat)))
+        is_behind, is_due = ledger.is_behind(tally, draft.confirmed), 0 < tally.due <= now
+        if is_behind or is_due:
+            tally.holds = _holds(db.execute("SELECT id, hold FROM holds WHERE key = ?", (draft.key,)))
+        elif step.hold is not None and step.action != "admit":
+            query = "SELECT id, hold FROM holds WHERE key = ? AND id = ?"
+            tally.holds = _holds(db.execute(query, (draft.key, step.hold.id)))
+        holds = tally.holds.copy()
+        ledger.roll(draft, now)
+        if is_due:
+            ledger.expire(tally, now, lifetime())
+        if is_behind:
+            ledger.restore(draft, draft.confirmed, self.own_holds(draft), now)
+        return stored, holds
 
-    def _save(self, db: sqlite3.Connection, draft: Account, now: int) -> None:
-        tally = draft.tally
+    def _save(self, db: sqlite3.Connection, draft: Account, before: dict[str, Held], now: int) -> None:
+        tally, key = draft.tally, draft.key
         tally.born, tally.version = tally.born or now, tally.version + 1
+        changed = {
+            name: held._replace(lease=held.lease or now + lease())
+            for name, held in tally.holds.items()
+            if held != before.get(name)
+        }
+        tally.due = min(
+            (each for each in (tally.due, *(held.lease for held in changed.values())) if each), default=0
+        )
         db.execute(
             "INSERT INTO accounts VALUES (?, ?, ?)"
             " ON CONFLICT (key) DO UPDATE SET tally = excluded.tally, expires = excluded.expires",
-            (draft.key, tally.dumps(), max(now, tally.ends) + lifetime()),
+            (key, tally.dumps(), max(now, tally.ends, tally.past.get("ends", 0)) + lifetime()),
         )
-        if tally.repeats:
-            rows = [(draft.key, digest, seen) for digest, seen in tally.repeats.items()]
-            db.executemany("INSERT OR REPLACE INTO repeats VALUES (?, ?, ?)", rows)
+        for name, held in changed.items():
+            db.execute("INSERT OR REPLACE INTO holds VALUES (?, ?, ?)", (key, name, json.dumps(held)))
+        for name in before.keys() - tally.holds.keys():
+            db.execute("DELETE FROM holds WHERE key = ? AND id = ?", (key, name))
+        for digest, seen in tally.repeats.items():
+            db.execute("INSERT OR REPLACE INTO repeats VALUES (?, ?, ?)", (key, digest, seen))
 
-    def _prune(self, db: sqlite3.Connection, now: int) -> None:
-        """Delete a batch of what has expired. While there is more, the next step deletes another."""
-        query = "DELETE FROM {0} WHERE rowid IN (SELECT rowid FROM {0} WHERE expires <= ? LIMIT ?)"
-        counts = [
-            db.execute(query.format(table), (now, _PRUNE_AT_MOST)).rowcount for table in ("accounts", "runs")
-        ]
-        if max(counts) < _PRUNE_AT_MOST:
-            self._pruned = now
+    def agree_mark(self, proposed: str) -> str:
+        with self._transaction() as db:
+            db.execute("INSERT INTO marks SELECT ? WHERE NOT EXISTS (SELECT * FROM marks)", (proposed,))
+            return str(db.execute("SELECT mark FROM marks").fetchone()[0])
 
-    def put_record(self, run_id: str, record: str) -> None:
+    def get_record(self, run_id: str) -> Record | None:
         with self._transaction() as db:
             now = ledger.now()
-            db.execute(
-                "INSERT OR REPLACE INTO runs VALUES (?, ?, ?, ?)",
-                (run_id, record, now, now + lifetime()),
+            query = "SELECT record, written FROM runs WHERE id = ? AND expires > ?"
+            if row := db.execute(query, (run_id, schema.trusted_time(db, now))).fetchone():
+                return Record(row[0], max(0, now - row[1]) / 1000)
+            return (
+                FORGOTTEN
+                if db.execute("SELECT * FROM marks WHERE mark = ?", (run_id[-8:],)).fetchone()
+                else None
             )
-
-    def get_record(self, run_id: str) -> tuple[str, float] | None:
-        with self._transaction() as db:
-            now = ledger.now()
-            row = db.execute(
-                "SELECT record, written FROM runs WHERE id = ? AND expires > ?", (run_id, now)
-            ).fetchone()
-        return (row[0], (now - row[1]) / 1000) if row else None
 
     def disconnect(self) -> None:
         with _turn:
             if self._connection is not None:
                 self._connection.close()
                 self._connection = None
+
+
+def _holds(rows: sqlite3.Cursor) -> dict[str, Held]:
+    return {name: Held(*json.loads(text)) for name, text in rows}
 
 
 def _before_fork() -> None:

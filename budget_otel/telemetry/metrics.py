@@ -59,7 +59,7 @@ class BudgetMeter:
             self._bind()
         self.policy = policy
         limits: dict[str, float | None] = {
-            **policy._limits,
+            **policy.terms.limits,
             "repeats": policy.repeats,
             "seconds": policy.seconds,
         }
@@ -145,7 +145,7 @@ class Metrics:
         self._budgets: dict[str, BudgetMeter] = {}
 
     def budget(self, policy: Policy) -> BudgetMeter:
-        label = policy._label
+        label = policy.terms.label
         if label not in self._budgets:
             if len(self._budgets) >= MAX_BUDGETS:
                 label = OVERFLOW

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from opentelemetry.context import Context, get_current
+from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.sampling import Decision, Sampler, SamplingResult
 from opentelemetry.trace import SpanContext, TraceFlags
@@ -140,7 +140,7 @@ class _Recording(Sampler):
     """Records every span in a run, and leaves it to another sampler which are exported."""
 
     def __init__(
-        self, sampler: Sampler, in_a_run: Callable[[Context], object], export: Export | None
+        self, sampler: Sampler, in_a_run: Callable[[Context | None], object], export: Export | None
     ) -> None:
         self.sampler, self._in_a_run = sampler, in_a_run
         # Whoever turned tracing off wants no trace, refused or not.
@@ -165,9 +165,7 @@ class _Recording(Sampler):
         # A tracer passes no trace state, and samplers written for it may not take one.
         state = () if trace_state is None else (trace_state,)
         result = self.sampler.should_sample(parent_context, trace_id, name, kind, attributes, links, *state)
-        if result.decision is _SAMPLED or not self._in_a_run(
-            get_current() if parent_context is None else parent_context
-        ):
+        if result.decision is _SAMPLED or not self._in_a_run(parent_context):
             return result
         if self._export is not None:
             unsampled.opened(trace_id, self._export)
@@ -179,7 +177,7 @@ class _Recording(Sampler):
 
 
 def record_within(
-    provider: TracerProvider, in_a_run: Callable[[Context], object], export: Export | None
+    provider: TracerProvider, in_a_run: Callable[[Context | None], object], export: Export | None
 ) -> Callable[[], None]:
     """Have a provider record every span in a run. Returns the function that undoes this.
 
@@ -195,8 +193,8 @@ def record_within(
 
 def _replace_sampler(provider: TracerProvider, old: Sampler, new: Sampler) -> None:
     # A tracer keeps the sampler that it was made with, and the SDK has no public list of its tracers.
-    with provider._tracers_lock:
-        holders: list[Any] = [provider, *provider._tracers.values()]
+    with provider._tracers_lock:  # noqa: SLF001
+        holders: list[Any] = [provider, *provider._tracers.values()]  # noqa: SLF001
         for holder in holders:
             if holder.sampler is old:
                 holder.sampler = new

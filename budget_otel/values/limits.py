@@ -7,11 +7,27 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache, partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from budget_otel.values import names
 from budget_otel.values.usage import COUNTERS, TOOL, Amounts, Dollars, count, dollars, money
 from budget_otel.values.windows import Window, stored
+
+
+class Terms(NamedTuple):
+    """What follows from a budget's values, in the form that the package uses."""
+
+    label: str
+    #: The limits by counter, broadest first.
+    limits: Amounts
+    #: The amounts at which each limit warns.
+    marks: Mapping[str, float]
+    window: str | int | None
+    #: Whether it has any limit that it enforces.
+    refuses: bool
+    bounds_models: bool
+    #: Whether it must see each model request before that is sent.
+    governs_requests: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,16 +51,11 @@ class Policy:
     message: str | None = None
     window: Window | None = None
 
-    #: The limits by counter, broadest first.
-    _limits: Amounts = field(init=False)
-    #: The amounts at which each limit warns.
-    _marks: Mapping[str, float] = field(init=False)
-    _label: str = field(init=False)
-    _window: str | int | None = field(init=False)
+    terms: Terms = field(init=False)
 
     def __post_init__(self) -> None:
         put = partial(object.__setattr__, self)
-        put("_label", names.printable(names.checked("name", self.name)))
+        label = names.printable(names.checked("name", self.name))
         limits = {
             counter: (money if counter == "usd" else count)(counter, value)
             for counter in COUNTERS
@@ -65,41 +76,31 @@ class Policy:
                 raise TypeError(f"{flag} must be True or False, got {getattr(self, flag)!r}")
         if self.message is not None and not (isinstance(self.message, str) and self.message):
             raise TypeError(f"message must be a non-empty string, got {self.message!r}")
-        put("_window", None if self.window is None else stored(self.window))
+        window = None if self.window is None else stored(self.window)
         if self.window is not None and (self.seconds, self.repeats) != (None, None):
             raise ValueError(
                 "A budget with a window takes no seconds or repeats: put those on a run inside it"
             )
-        put("_limits", limits)
-        put("_marks", self._warning_marks())
+        bounds_models = any(counter in limits for counter in COUNTERS if counter != "tool_calls")
+        governs = bounds_models or self.seconds is not None or not self.parallel_tools
+        refuses = not self.shadow and bool(limits or (self.seconds, self.repeats) != (None, None))
+        put(
+            "terms",
+            Terms(label, limits, self._warning_marks(limits), window, refuses, bounds_models, governs),
+        )
 
-    def _warning_marks(self) -> dict[str, float]:
+    def _warning_marks(self, limits: Amounts) -> dict[str, float]:
         if self.warn_at is None:
             return {}
         if not 0 < _real("warn_at", self.warn_at) <= 1:
             raise ValueError(f"warn_at must be above 0 and at most 1, or None, got {self.warn_at!r}")
         top, bottom = _ratio(self.warn_at)
-        marks: dict[str, float] = {name: -(-n * top // bottom) for name, n in self._limits.items() if n}
+        marks: dict[str, float] = {name: -(-n * top // bottom) for name, n in limits.items() if n}
         if self.seconds:
             marks["seconds"] = self.seconds * top / bottom
         if self.repeats:
             marks["repeats"] = max(2, -(-self.repeats * top // bottom))  # A first call repeats nothing.
         return marks
-
-    @property
-    def _bounds_models(self) -> bool:
-        return any(counter in self._limits for counter in COUNTERS if counter != "tool_calls")
-
-    @property
-    def _governs_requests(self) -> bool:
-        """Whether it must see each model request before that is sent."""
-        return self._bounds_models or self.seconds is not None or not self.parallel_tools
-
-    def _options(self) -> dict[str, Any]:
-        """The keyword arguments that would build this policy again."""
-        given = {f.name: v for f in fields(self) if f.init and (v := getattr(self, f.name)) != f.default}
-        del given["name"]
-        return {name: dict(v) if name == "per_tool" else v for name, v in given.items()}
 
     def __eq__(self, other: object) -> bool:
         return self.name == other.name if isinstance(other, Policy) else NotImplemented
@@ -108,11 +109,18 @@ class Policy:
         return hash(self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), self.name, **self._options()), ()
+        return partial(type(self), self.name, **options_of(self)), ()
 
     def __repr__(self) -> str:
-        options = "".join(f", {name}={value!r}" for name, value in self._options().items())
+        options = "".join(f", {name}={value!r}" for name, value in options_of(self).items())
         return f"{type(self).__name__}({self.name!r}{options})"
+
+
+def options_of(policy: Policy) -> dict[str, Any]:
+    """The keyword arguments that would build a policy again."""
+    given = {f.name: v for f in fields(policy) if f.init and (v := getattr(policy, f.name)) != f.default}
+    del given["name"]
+    return {name: dict(v) if name == "per_tool" else v for name, v in given.items()}
 
 
 @lru_cache(maxsize=32)

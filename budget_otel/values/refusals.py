@@ -116,6 +116,13 @@ def wording(budget: str, limit: str, allowed: Number, tool: str, *, scope: str, 
     return f'Refused: the "{budget}" budget allows {size(limit, allowed, tool)} ({limit}) {scope}. {advice}'
 
 
+#: Added to a refusal by a run that has closed.
+HAS_CLOSED = (
+    " That run has closed. If this work is no part of it, give it a run of its own (with its own key, if "
+    "the budget takes one), or start its worker inside `with detached():`."
+)
+
+
 def unavailable(reason: str) -> str:
     return (
         f"Refused: the budget store could not check this call, because {reason}. "

@@ -26,13 +26,15 @@ class Tool:
         self.amounts = {"tool_calls": 1, **({"usd": price} if price else {}), TOOL + name: 1}
         self.cost = plain("usd", price)
         self.counts_repeats = any(policy.repeats is not None for policy in policies)
-        self.bounds_models = any(policy._bounds_models for policy in policies)
+        self.bounds_models = any(policy.terms.bounds_models for policy in policies)
         self.fingerprint = Fingerprinter(name, function)
         self.span_name = f"execute_tool {name}"
 
     def also_named(self, name: str, policies: Iterable[Policy]) -> "Tool":
         """This tool under the name that a framework gives it, if a `per_tool` limit uses that name."""
-        if name == self.name or not any(TOOL + name in each._limits for each in (*policies, *self.policies)):
+        if name == self.name or not any(
+            TOOL + name in each.terms.limits for each in (*policies, *self.policies)
+        ):
             return self
         tool = copy.copy(self)
         tool.name, tool.key, tool.amounts = name, ("tool", name), {**self.amounts, TOOL + name: 1}
@@ -44,7 +46,7 @@ class Tool:
         tool = copy.copy(self)
         tool.policies = *self.policies, *more
         tool.counts_repeats |= any(policy.repeats is not None for policy in more)
-        tool.bounds_models |= any(policy._bounds_models for policy in more)
+        tool.bounds_models |= any(policy.terms.bounds_models for policy in more)
         return tool
 
 
@@ -57,7 +59,7 @@ def tool_named(name: str, policies: Iterable[Policy]) -> Tool:
     if name not in _unwrapped:
         if len(_unwrapped) >= MAX_UNWRAPPED:
             tool = Tool(name)
-            if not any(TOOL + name in policy._limits for policy in policies):
+            if not any(TOOL + name in policy.terms.limits for policy in policies):
                 tool.amounts = {"tool_calls": 1, TOOL + names.OVERFLOW: 1}
             return tool
         _unwrapped[name] = Tool(name)

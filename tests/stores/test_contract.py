@@ -225,8 +225,8 @@ def test_queued_work_answers_to_a_closed_run(store):
 @pytest.mark.parametrize("value", ["f" * 32, "F" * 32, "xyz", "", "f" * 8000, "f" * 31 + "%0A"])
 def test_forged_or_malformed_baggage_is_ignored(store, value):
     setup(join_baggage=True)
-    serve = Budget("service", tool_calls=2).run()(lambda: (admitted(tool(), 3), current_run()._parent))
-    assert as_another_service({"baggage": f"budget.run={value}"}, serve) == (2, None)
+    serve = Budget("service", tool_calls=2).run()(lambda: (admitted(tool(), 3), current_run()._state.outer))
+    assert as_another_service({"baggage": f"budget.run={value}"}, serve) == (2, ())
 
 
 def test_a_service_joins_only_when_told_to(store):

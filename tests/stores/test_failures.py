@@ -1,5 +1,4 @@
 import asyncio
-import json
 import socket
 import sqlite3
 import threading
@@ -10,13 +9,13 @@ import pytest
 import redis
 from opentelemetry import baggage, context, trace
 
-from budget_otel import Budget, BudgetExceeded, record_usage, setup, traced_budget
+from budget_otel import Budget, BudgetExceeded, Run, record_usage, setup, traced_budget
 from budget_otel.runs import joining, settings
-from budget_otel.runs.run import alive
-from budget_otel.stores import StoreError, keeper, ledger, link, sqlite
-from budget_otel.stores.waiting import on_event_loop
+from budget_otel.runs.loops import on_event_loop
+from budget_otel.runs.state import alive
+from budget_otel.stores import StoreError, leases, ledger, outbox, schema, sqlite
 from examples.scripted_model import Reply
-from tests.support import ROOT, admitted, attempt, eventually, holds, tool
+from tests.support import admitted, attempt, eventually, holds, tool
 from tests.support.clients import Chat, Messages
 
 daily = Budget("tenant", tool_calls=5, window="month")
@@ -24,8 +23,8 @@ daily = Budget("tenant", tool_calls=5, window="month")
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(link, "PAUSE", 0.05)
-    monkeypatch.setattr(keeper, "TICK", 0.05)
+    monkeypatch.setattr(outbox, "PAUSE", 0.05)
+    monkeypatch.setattr(leases, "TICK", 0.05)
     monkeypatch.setattr(sqlite, "TIMEOUT", 0.2)
 
 
@@ -124,8 +123,10 @@ def test_baggage_that_cannot_be_checked_does_not_free_the_call(outage):
 
 def test_async_callers_never_call_the_store_on_the_loop(shared_store, model, monkeypatch):
     setup(join_baggage=True)
-    on_loop, real = [], link.Link.attempt
-    monkeypatch.setattr(link.Link, "attempt", lambda *args: on_loop.append(on_event_loop()) or real(*args))
+    on_loop, real = [], outbox.Outbox.attempt
+    monkeypatch.setattr(
+        outbox.Outbox, "attempt", lambda *args: on_loop.append(on_event_loop()) or real(*args)
+    )
     fetch = traced_budget(name="fetch")(asyncio.sleep)
 
     async def main():
@@ -184,8 +185,7 @@ def test_a_restart_from_an_old_snapshot_returns_no_allowance_and_the_run_can_be_
             pass
         eventually(lambda: redis_server.client.exists(f"budget_otel:run:{run.id}"))
         del alive[run.id]  # So that it is joined as another process would join it.
-        assert joining.joined(run.id).resolve()
-        assert joining.joined(run.id).remaining.tool_calls == 1
+        assert Run(joining.inbound(run.id).resolve()).remaining.tool_calls == 1
 
 
 def test_a_retry_after_a_lost_reply_charges_once(redis_server, seen):
@@ -212,15 +212,13 @@ def test_a_retry_after_a_lost_reply_charges_once(redis_server, seen):
     threading.Thread(target=relay, daemon=True).start()
     setup(store=f"redis://127.0.0.1:{listener.getsockname()[1]}")
     with listener, Budget("q", tool_calls=1).run() as run:
-        settings.active.store.withdraw(
-            run, joinable=False
-        )  # One connection at a time is all that the relay serves.
+        settings.active.store._leases.drop_run(run)  # The relay serves one connection at a time.
         lose.set()
         assert (tool()(), lose.is_set(), run.used.tool_calls) == ("ok", False, 1)
 
 
 def test_an_admission_is_one_command_and_every_key_expires(redis_server, seen, monkeypatch):
-    monkeypatch.setattr(keeper, "TICK", 60)
+    monkeypatch.setattr(leases, "TICK", 60)
     client = redis.Redis.from_url(redis_server.url, decode_responses=True)
     setup(store=client)
     with daily.run(key="secret"), Budget("a", repeats=9).run(), Budget("b", usd=1).run():
@@ -235,29 +233,13 @@ def test_a_newer_layout_is_refused_clearly(shared_store, request):
     daily.run(key="a")(tool())()
     if shared_store.startswith("redis"):
         client = request.getfixturevalue("redis_server").client
-        client.hset(client.keys("*:window:*")[0], "layout", 2)
+        client.hset(client.keys("*:window:*")[0], "layout", 3)
     else:
         with closing(sqlite3.connect(shared_store.removeprefix("sqlite:///"))) as db:
-            db.execute("PRAGMA user_version = 2")
+            db.execute("PRAGMA user_version = 3")
         with pytest.raises(StoreError, match="newer budget_otel"):
             setup(store=shared_store.replace("///", "////"))
     assert "newer budget_otel" in str(attempt(daily.run(key="a")(tool())))
-
-
-def test_what_layout_1_stored_still_opens(shared_store, request):
-    stored = json.loads((ROOT / "tests/stores/layout_1.json").read_text())
-    if shared_store.startswith("redis"):
-        for key, fields in stored["redis"].items():
-            request.getfixturevalue("redis_server").client.hset(key, mapping=fields)
-    else:
-        path = request.getfixturevalue("tmp_path") / "old.db"
-        with closing(sqlite3.connect(path)) as db:
-            db.executescript("".join(stored["sqlite"]))
-        setup(store=f"sqlite:///{path}")
-    run = joining.joined("1" * 32)
-    assert run.resolve()
-    assert (run.remaining.tool_calls, str(run._parent.remaining.usd)) == (3, "29999.75")
-    assert Budget("tenant", window="month").balance("acme").used.per_tool == {"search": 1}
 
 
 def test_sqlite_prunes_what_has_expired(seen, tmp_path, monkeypatch):
@@ -266,6 +248,8 @@ def test_sqlite_prunes_what_has_expired(seen, tmp_path, monkeypatch):
         tool()()
     later = ledger.now() + 33 * 86_400_000
     monkeypatch.setattr(ledger, "now", lambda: later)
+    monkeypatch.setattr(schema, "_uptime", lambda uptime=schema._uptime: uptime() + 33 * 86_400_000)
+    settings.active.store._prune_at = 0
     daily.balance("b")
     with closing(sqlite3.connect(tmp_path / "budgets.db")) as db:
         assert [
@@ -274,8 +258,8 @@ def test_sqlite_prunes_what_has_expired(seen, tmp_path, monkeypatch):
 
 
 def test_what_a_wiped_store_lost_is_added_once_to_what_was_spent_since(shared_store, request, monkeypatch):
-    monkeypatch.setattr(keeper, "TICK", 60)
-    monkeypatch.setattr(link, "PAUSE", 60)
+    monkeypatch.setattr(leases, "TICK", 60)
+    monkeypatch.setattr(outbox, "PAUSE", 60)
     tenant, search = Budget("tenant", tool_calls=10, window="month"), tool()
 
     @tenant.run(key="a")
@@ -297,8 +281,8 @@ def test_what_a_wiped_store_lost_is_added_once_to_what_was_spent_since(shared_st
 
 
 def test_a_burst_of_deferred_charges_is_no_failure(shared_store, monkeypatch):
-    real = link.Link.attempt
-    monkeypatch.setattr(link.Link, "attempt", lambda *args: time.sleep(0.012) or real(*args))
+    real = outbox.Outbox.attempt
+    monkeypatch.setattr(outbox.Outbox, "attempt", lambda *args: time.sleep(0.012) or real(*args))
 
     @Budget("q", tokens=1000).run()
     async def main():
@@ -313,4 +297,4 @@ def test_a_run_that_opened_and_closed_in_an_outage_can_be_joined_after_it(outage
     with outage(), Budget("q", tool_calls=1).run() as run:
         pass
     recovered()
-    assert '"tool_calls": 1' in eventually(lambda: run._store.lookup(run.id))[0]
+    assert '"tool_calls": 1' in eventually(lambda: run._state.store.lookup(run.id))[0]

@@ -16,6 +16,7 @@ import pytest
 from opentelemetry import propagate
 
 from budget_otel import Budget
+from budget_otel.stores import FORGOTTEN
 from examples.scripted_model import Reply
 from tests.support import ROOT, admitted, eventually, holds, script, tool
 from tests.support.clients import Chat
@@ -155,8 +156,8 @@ def test_a_forked_child_shares_the_store(shared_store):
     assert script(PRELUDE + textwrap.dedent(code), BUDGET_OTEL_STORE=shared_store) == "2 0 3"
 
 
-def test_an_expired_run_is_ignored_but_an_open_one_never_expires(shared_store, monkeypatch):
-    for name, seconds in {"step.RETENTION": 0.6, "step.RENEWAL": 0.1, "keeper.TICK": 0.05}.items():
+def test_a_closed_run_expires_and_an_open_one_never_does(shared_store, monkeypatch):
+    for name, seconds in {"step.RETENTION": 0.6, "step.RENEWAL": 0.1, "leases.TICK": 0.05}.items():
         monkeypatch.setattr(f"budget_otel.stores.{name}", seconds)
     with Budget("q", tool_calls=2).run() as run:
         tool()()
@@ -165,14 +166,14 @@ def test_an_expired_run_is_ignored_but_an_open_one_never_expires(shared_store, m
             joined(shared_store, "from budget_otel import current_run; print(current_run().used.tool_calls)")
             == "1"
         )
-    eventually(lambda: run._store.lookup(run.id) is None)
+    eventually(lambda: run._state.store.lookup(run.id) is FORGOTTEN)
 
 
 HOLDER = """
 import types
-from budget_otel.stores import keeper, step
+from budget_otel.stores import leases, step
 from tests.support.clients import Chat
-step.LEASE, keeper.TICK = 0.8, 0.05
+step.LEASE, leases.TICK = 0.8, 0.05
 with Budget("tenant", output_tokens=1500, window="month").run(key="a"):
     stream = Chat(types.SimpleNamespace(url=os.environ["MODEL"])).ask(stream=True)
     print("holding")

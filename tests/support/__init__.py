@@ -55,14 +55,9 @@ def script(code, **env):
 
 def holds(run):
     """The holds that are left on a run's accounts."""
-    run._store.read(run._accounts)
-    return [
-        amount
-        for account in run._accounts
-        if not account.shadow
-        for amount in account.tally.held.values()
-        if amount
-    ]
+    state = run._state
+    state.store.read(state.accounts)
+    return [n for account in state.accounts if not account.shadow for n in account.tally.held.values() if n]
 
 
 def eventually(condition, seconds=20):

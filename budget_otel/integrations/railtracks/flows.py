@@ -11,7 +11,7 @@ from typing import Any, cast
 from weakref import WeakSet
 
 import railtracks
-from opentelemetry.context import Context, attach, create_key, detach, get_current, set_value
+from opentelemetry.context import Context, create_key, set_value
 from railtracks.context.central import get_parent_id, get_session_identity, safe_get_runner_context
 from railtracks.context.session_context import ScopeKind
 from railtracks.exceptions import NodeInvocationError
@@ -21,7 +21,8 @@ from railtracks.utils.publisher import Publisher
 
 from budget_otel.integrations._invocation import Invocation
 from budget_otel.integrations._tools import HostedCall, OwnBudgetsCall
-from budget_otel.runs.context import bound
+from budget_otel.runs.context import bound, enter, leave
+from budget_otel.runs.context import current as context_now
 from budget_otel.runs.patches import Patches
 from budget_otel.values import names
 from budget_otel.values.limits import Policy
@@ -84,14 +85,14 @@ def limiting(policies: Sequence[Policy], limits: Sequence[str]) -> list[Policy]:
 
 
 def current() -> Visit:
-    return get_current()[_VISIT]  # type: ignore[return-value]
+    return context_now()[_VISIT]  # type: ignore[return-value]
 
 
 @contextmanager
 def inspected() -> Iterator[bool]:
     """Enter the active session's run, which its own body is not in. Yields False before it has one."""
     session = railtracks.session_id()
-    if session is None or bound(get_current()) is not None:
+    if session is None or bound(context_now()) is not None:
         yield True
     elif (flow := _flows.get(session)) and flow.invocation:
         with flow.invocation.entered():
@@ -102,7 +103,7 @@ def inspected() -> Iterator[bool]:
 
 def _publish(publish: Any, _publisher: Any, args: Any, kwargs: Any) -> Any:
     if args and isinstance(args[0], RequestCreation):
-        _flows[railtracks.session_id()].queued[get_parent_id(), args[0].new_node_type].append(get_current())
+        _flows[railtracks.session_id()].queued[get_parent_id(), args[0].new_node_type].append(context_now())
     return publish(*args, **kwargs)
 
 
@@ -114,7 +115,7 @@ async def _invoke(invoke: Any, node: Any, args: Any, kwargs: Any) -> Any:
     scope: Any = safe_get_runner_context().session_context.scope
     caller = scope.find(lambda entry: entry.kind is ScopeKind.NODE and entry.id != node.uuid)
     key = caller.id if caller else None, type(node)
-    context = flow.queued[key].popleft() if flow.queued[key] else get_current()
+    context = flow.queued[key].popleft() if flow.queued[key] else context_now()
     if not flow.queued[key]:
         del flow.queued[key]
     if caller is None and bound(context) is None:
@@ -123,7 +124,7 @@ async def _invoke(invoke: Any, node: Any, args: Any, kwargs: Any) -> Any:
             await flow.invocation.open_async()
         context = flow.invocation.applied(context)
     visit = Visit(node, cast("Visit | None", context.get(_VISIT)))
-    token = attach(set_value(_VISIT, visit, context))
+    entry = enter(set_value(_VISIT, visit, context))
     try:
         if (
             visit.by_model
@@ -137,14 +138,14 @@ async def _invoke(invoke: Any, node: Any, args: Any, kwargs: Any) -> Any:
             return str(refusal)
         raise
     finally:
-        detach(token)
+        leave(entry)
 
 
-def _exit(leave: Any, session: Any, args: Any, kwargs: Any) -> Any:
+def _exit(close: Any, session: Any, args: Any, kwargs: Any) -> Any:
     flow = _flows.pop(session.identifier, None)
     if flow is not None and flow.invocation is not None:
         flow.invocation.close(args[1])
-    return leave(*args, **kwargs)
+    return close(*args, **kwargs)
 
 
 #: The middlewares that exist. None can work without the hooks.

@@ -1,0 +1,94 @@
+"""What differs between asyncio and trio."""
+
+import asyncio
+import contextvars
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any, TypeVar
+
+from budget_otel.stores import workers
+
+T = TypeVar("T")
+
+
+def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def _trio() -> Any:
+    """The module, if this is one of its tasks."""
+    trio = sys.modules.get("trio")
+    return trio if trio is not None and trio.lowlevel.in_trio_task() else None
+
+
+def on_event_loop() -> bool:
+    return _asyncio_loop() is not None or _trio() is not None
+
+
+async def sleep(seconds: float) -> None:
+    await (_trio() or asyncio).sleep(seconds)
+
+
+async def before(deadline: float, work: Awaitable[T], expired: Callable[[], Exception]) -> T:
+    """Await work, and cancel it at a time on the monotonic clock."""
+    if trio := _trio():
+        with trio.move_on_after(max(0, deadline - monotonic())) as scope:
+            result = await work
+        if scope.cancelled_caught:
+            raise expired()
+        return result
+    try:
+        async with asyncio.timeout(deadline - monotonic()) as timeout:
+            result = await work
+    except TimeoutError:
+        if not timeout.expired():
+            raise
+    if not timeout.expired():  # The work may have swallowed its cancellation.
+        return result
+    raise expired()
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Call a function off the loop. A cancellation waits for the call, whose effect must not go unseen."""
+    context, outcome = contextvars.copy_context(), list[tuple[Any, BaseException | None]]()
+    trio = _trio()
+    done = (trio or asyncio).Event()
+    wake = (
+        trio.lowlevel.current_trio_token().run_sync_soon
+        if trio
+        else asyncio.get_running_loop().call_soon_threadsafe
+    )
+
+    def call() -> None:
+        try:
+            outcome.append((context.run(function), None))
+        except BaseException as error:
+            outcome.append((None, error))
+        with suppress(RuntimeError):  # The loop has closed.
+            wake(done.set)
+
+    workers.submit(call)
+    if trio:
+        with trio.CancelScope(shield=True):
+            await done.wait()
+    else:
+        await _through_cancellation(done)
+    result, error = outcome.pop()
+    if error is not None:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
+async def _through_cancellation(done: asyncio.Event) -> None:
+    try:
+        await done.wait()
+    except asyncio.CancelledError:
+        while not done.is_set():
+            with suppress(asyncio.CancelledError):
+                await done.wait()
+        raise

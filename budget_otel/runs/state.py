@@ -1,0 +1,189 @@
+"""A run as the package sees it: the accounts that its calls answer to, and what has happened in it."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+from opentelemetry.context import Context, create_key
+from opentelemetry.trace import Span
+
+from budget_otel.stores import Store
+from budget_otel.stores.account import Account
+from budget_otel.telemetry import metrics, spans
+from budget_otel.values.limits import Policy, options_of
+from budget_otel.values.refusals import Refusal
+
+RUN = create_key("budget_otel.run")
+
+MAX_DEPTH = 100
+MAX_REFUSALS = 100
+#: Counters by which the processes that share a run tell each other what has happened in it.
+CUT_SHORT = "cut_short"
+TOOLS_OFF = "tools_off"
+CLOSED = "closed"
+
+#: Every run that was opened here, and that something still refers to.
+alive: WeakValueDictionary[str, "RunState"] = WeakValueDictionary()
+
+
+class Unfinished(Protocol):
+    def run_closed(self) -> None:
+        """Charge what is known so far."""
+
+
+class Turns:
+    """Tells when a model has asked only for refused tools, two turns in a row."""
+
+    __slots__ = ("_last", "_streak", "refused")
+
+    def __init__(self) -> None:
+        self.refused = self._streak = 0
+        self._last = 0, 0
+
+    def next(self, admitted: int) -> bool:
+        """Begin a turn, given the tool calls admitted so far."""
+        last_admitted, last_refused = self._last
+        self._last = admitted, self.refused
+        if admitted == last_admitted and self.refused > last_refused:
+            self._streak += 1
+        elif admitted != last_admitted or self._streak >= 2:
+            self._streak = 0
+        return self._streak >= 2
+
+
+class RunState:
+    #: Why no call can be checked, for a run that an inbound id named and the store could not give.
+    fault = ""
+    #: Whether it is the parent's run in a child process, which the parent may close at any time.
+    inherited = False
+
+    def __init__(
+        self,
+        policy: Policy,
+        outer: Sequence["RunState"],
+        store: Store,
+        window_key: str | None = None,
+        *,
+        run_id: str | None = None,
+        opened: float | None = None,
+    ) -> None:
+        """`outer` has the runs that it answers to, outermost first. With `run_id` it was opened elsewhere."""
+        if len(outer) >= MAX_DEPTH:
+            raise RuntimeError(f"Runs are nested more than {MAX_DEPTH} deep. Is an agent calling itself?")
+        self.policy, self.outer, self.store = policy, outer, store
+        self.remote = run_id is not None
+        self.is_bounded: bool = policy.terms.refuses or any(run.is_bounded for run in outer)
+        # The store's mark lets it tell an id that it has forgotten from one that it never knew.
+        self.id = run_id or (os.urandom(12).hex() + store.mark() if self.is_bounded else os.urandom(16).hex())
+        #: What this run has spent, and the account that its limits apply to. They differ in a window.
+        self.own = self.limited = Account(self.id, policy, monotonic() if opened is None else opened)
+        # An inner run's account for a key has the limits of the outer ones too.
+        accounts = {each.key: each for run in outer for each in (run.own, run.limited)}
+        accounts[self.id] = self.own
+        if window_key is not None:
+            self.limited = accounts[window_key] = self._window_account(window_key, accounts.get(window_key))
+        #: The accounts of every enclosing run and of this one, outermost first.
+        self.accounts = tuple(accounts.values())
+        #: The accounts of the budgets that were given to tools, if this run is their home.
+        self.tool_accounts: dict[str, Account] = {}
+        self.counts_repeats: bool = policy.repeats is not None or any(run.counts_repeats for run in outer)
+        self.refusals: list[Refusal] = []
+        self.turns = Turns()
+        #: The ids and names of tool calls that were charged, and then paused for a person.
+        self.paused: set[tuple[str | None, str]] = set()
+        self.unfinished: set[Unfinished] = set()
+        self.meter = metrics.active.budget(policy)
+        self.tracer = spans.tracer()
+        self.span: Span | None = None
+        #: The context that the run was opened with, while it is open.
+        self.context: Context | None = None
+        self.stamp = {"budget.name": policy.terms.label, "budget.run.id": self.id}
+        if run_id is None:
+            alive[self.id] = self
+
+    def _window_account(self, key: str, outer: Account | None) -> Account:
+        own, mine = self.own, Account(key, self.policy, self.own.opened)
+        own.limits, own.marks, own.window = {}, {}, None
+        # An enclosing run may have this account too, even under another deploy's limits. Both must hold.
+        if outer is None or mine.shadow < outer.shadow:
+            return mine
+        if mine.shadow > outer.shadow or mine.limits == outer.limits:
+            return outer
+        mine.limits = {**outer.limits, **{n: min(v, outer.limits.get(n, v)) for n, v in mine.limits.items()}}
+        return mine
+
+    @property
+    def has_closed(self) -> bool:
+        """As far as this process has heard."""
+        return self.own.closed is not None or bool(self.own.tally.used.get(CLOSED))
+
+    def outward(self) -> Iterator["RunState"]:
+        yield self
+        yield from reversed(self.outer)
+
+    def owner_of(self, account: Account) -> "RunState":
+        name = account.policy.name
+        return next((run for run in self.outward() if account in (run.limited, run.account_of(name))), self)
+
+    def home(self) -> "RunState":
+        """The run that keeps the accounts of budgets given to tools."""
+        home = self
+        for run in reversed(self.outer):
+            if run.remote > home.remote:
+                break
+            if run.policy.window is None or home.policy.window is not None:
+                home = run
+        return home
+
+    def accounts_with(self, policies: Sequence[Policy]) -> tuple[Account, ...]:
+        """The accounts that a tool with these budgets answers to."""
+        home, accounts = self.home(), self.accounts
+        for policy in policies:
+            if policy.window is not None:
+                if any(account.window and account.policy == policy for account in accounts):
+                    continue
+                raise RuntimeError(
+                    f"Budget {policy.name!r} has a window: call this tool inside its run(key=...)"
+                )
+            account = home.account_of(policy.name)
+            if account is None:
+                new = Account(f"{home.id}:{policy.terms.label}", policy, home.own.opened, all_tools=False)
+                account = home.tool_accounts.setdefault(policy.name, new)
+            if account.policy is not policy and options_of(account.policy) != options_of(policy):
+                raise ValueError(
+                    f"{policy!r} and {account.policy!r} meet in one run. A name is a budget's identity: "
+                    "rename one of them, or use the same budget in both places."
+                )
+            if account not in accounts:
+                accounts += (account,)
+        return accounts
+
+    def account_of(self, name: str) -> Account | None:
+        return self.own if self.policy.name == name else self.tool_accounts.get(name)
+
+    def record(self) -> str:
+        entries = []
+        for run in (*self.outer, self):
+            policy, account = run.policy, run.limited
+            options = options_of(policy) | ({"window": policy.terms.window} if policy.window else {})
+            key = None if account is run.own else account.key
+            age = monotonic() - account.opened
+            entries.append(
+                {"id": run.id, "name": policy.name, "options": options, "account": key, "age": age}
+            )
+        return json.dumps(entries, default=str)
+
+    def kept_accounts(self) -> Sequence[Account]:
+        return [*self.accounts, *self.home().tool_accounts.copy().values()]
+
+
+def _after_fork() -> None:
+    for run in list(alive.values()):
+        run.inherited = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
