@@ -1,5 +1,6 @@
 import dataclasses
 import datetime
+import functools
 from decimal import Decimal
 
 import pydantic
@@ -95,3 +96,28 @@ def test_a_method_repeats_on_one_object_even_as_its_state_changes():
         first.search("a")
         second.search("a")
         assert attempt(first.search, "a").limit == "repeats"
+
+
+def network(size):
+    """Each node refers to every other."""
+    nodes = [Query([n]) for n in range(size)]
+    for node in nodes:
+        node.words += nodes
+    return nodes
+
+
+def chain(length):
+    return functools.reduce(lambda inner, _: [inner, inner], range(length), ["end"])
+
+
+@pytest.mark.parametrize("make", [lambda: network(200)[0], lambda: chain(5000)], ids=["network", "chain"])
+def test_objects_that_refer_to_each_other_are_each_visited_once(make):
+    with Budget("q", repeats=1).run():
+        assert (find(make()), attempt(find, make()).limit, find(network(200)[1])) == ("ok", "repeats", "ok")
+
+
+def test_arguments_past_the_bound_are_an_error(monkeypatch):
+    monkeypatch.setattr("budget_otel.values.digests.MAX_OBJECTS", 100)
+    with Budget("q", repeats=1).run() as run, pytest.raises(ValueError, match="over 100 objects"):
+        find(chain(200))
+    assert run.used.tool_calls == 0

@@ -1,6 +1,7 @@
 import asyncio
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
 import pytest
 from langchain.agents import create_agent
@@ -12,11 +13,12 @@ from langchain.agents.middleware import (
     after_agent,
 )
 from langchain.agents.structured_output import ToolStrategy
-from langchain.tools import ToolRuntime, tool
+from langchain.tools import InjectedState, InjectedToolCallId, ToolRuntime, tool
 from langchain_anthropic import ChatAnthropic
 from langchain_core.caches import InMemoryCache
 from langchain_core.language_models import FakeMessagesListChatModel
 from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableConfig
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import MessagesState, StateGraph
@@ -265,3 +267,22 @@ def test_an_answer_that_a_budget_cut_is_not_cached(model, chat):
     with Budget("q", output_tokens=300).run():
         agent.invoke(QUESTION)
     assert agent.invoke(QUESTION)["messages"][-1].usage_metadata["output_tokens"] == 900
+
+
+def test_injected_arguments_hide_no_repeat_without_the_adapter(model, chat):
+    @tool
+    @traced_budget
+    def search(
+        query: str,
+        call: Annotated[str, InjectedToolCallId],
+        state: Annotated[dict, InjectedState],
+        config: RunnableConfig,
+        runtime: ToolRuntime,
+    ) -> str:
+        """Look something up."""
+        return "found"
+
+    model.script = [wants(1), wants(1), Reply()]
+    with Budget("q", repeats=1, shadow=True).run() as run:
+        create_agent(chat, [search]).invoke(QUESTION)
+    assert [refusal.limit for refusal in run.refusals] == ["repeats"]

@@ -298,3 +298,23 @@ def test_a_run_that_opened_and_closed_in_an_outage_can_be_joined_after_it(outage
         pass
     recovered()
     assert '"tool_calls": 1' in eventually(lambda: run._state.store.lookup(run.id))[0]
+
+
+@pytest.mark.parametrize("days", [365, -365])
+def test_a_clock_that_jumps_and_comes_back_loses_nothing(seen, tmp_path, monkeypatch, days):
+    setup(store=f"sqlite:///{tmp_path}/budgets.db")
+    now = ledger.now()
+    for jump, keys in ((0, "ab"), (days, "bc"), (0, "")):
+        monkeypatch.setattr(ledger, "now", lambda jump=jump: now + jump * 86_400_000)
+        settings.active.store._prune_at = 0
+        for key in keys:
+            daily.run(key=key)(admitted)(tool(), 2)
+    assert [daily.balance(key).used.tool_calls for key in "abc"] == [2, 4, 2 * (days > 0)]
+    assert daily.balance("b").reopens == daily.balance("a").reopens
+
+
+def test_a_hold_that_the_store_lost_is_taken_again(redis_server, seen, model):
+    setup(store=redis_server.url)
+    with Budget("q", output_tokens=5000).run() as run, Chat(model).ask(stream=True):
+        redis_server.client.flushall()
+        assert 1000 in holds(run)

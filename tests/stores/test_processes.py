@@ -1,8 +1,10 @@
 """Limits across real processes."""
 
 import json
+import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -235,3 +237,58 @@ def spend_a_dollar(_):
 def test_a_pools_task_answers_to_the_run_that_submitted_it(store, method, pool):
     printed = script(PRELUDE + POOL.format(method=method, pool=pool), BUDGET_OTEL_STORE=store)
     assert printed == ("error error error error 1 0 0" if store == "memory://" else "1 1 1 0 1 1 2")
+
+
+def spend_in_child(results, go=None):
+    work = lambda: sum(spend_a_dollar(n) == 1 for n in range(5)) or spend_a_dollar(0)  # noqa: E731
+    if go is not None:
+        go.wait()
+        work = Budget("tenant", usd=3, window="day").run(key="b")(work)
+    results.put(work())
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_started_process_answers_to_its_parents_run(store, method):
+    start = multiprocessing.get_context(method)
+    results = start.Queue()
+    with Budget("q", tool_calls=2).run():
+        start.Process(target=spend_in_child, args=[results]).start()
+        assert results.get(timeout=30) == ("error" if store == "memory://" else 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_worker_process_with_a_run_of_its_own_leaves_the_request_that_started_it(shared_store, method):
+    start, tenant = multiprocessing.get_context(method), Budget("tenant", usd=3, window="day")
+    results, go = start.Queue(), start.Event()
+    with tenant.run(key="a"), Budget("q", tool_calls=1).run():
+        start.Process(target=spend_in_child, args=[results, go]).start()
+    go.set()
+    assert (results.get(timeout=30), tenant.balance("a").used.usd, tenant.balance("b").used.usd) == (3, 0, 3)
+
+
+@pytest.mark.parametrize("backend", ["loky", "multiprocessing", "threading"])
+def test_joblibs_tasks_answer_to_the_run(shared_store, backend):
+    code = f"""
+        from joblib import Parallel, delayed
+        from tests.stores.test_processes import spend_a_dollar
+        def ten():
+            return sum(Parallel(2, backend={backend!r})(delayed(spend_a_dollar)(n) for n in range(10)))
+        print(Budget("q", tool_calls=2).run()(ten)(), ten())
+    """
+    assert script(PRELUDE + textwrap.dedent(code), BUDGET_OTEL_STORE=shared_store) == "2 10"
+
+
+def test_greenlets_in_preloaded_workers_share_an_exact_limit(shared_store):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        options = ["-k", "gevent", "--preload", "-w", "2", "-b", f"fd://{listener.fileno()}"]
+        command = [sys.executable, "-m", "gunicorn", *options, "tests.support.green:app"]
+        env = os.environ | {"BUDGET_OTEL_STORE": shared_store}
+        with subprocess.Popen(command, cwd=ROOT, env=env, pass_fds=[listener.fileno()]) as server:
+            try:
+                url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+                with ThreadPoolExecutor(20) as pool:
+                    ran = sum(pool.map(lambda _: int(urlopen(url, timeout=30).read()), range(60)))
+            finally:
+                server.terminate()
+    assert ran == Budget("tenant", window="month").balance("a").used.tool_calls == 100

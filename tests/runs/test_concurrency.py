@@ -181,3 +181,12 @@ def test_a_futures_callback_belongs_to_the_run_that_added_it():
                 pool.submit(go.wait).add_done_callback(lambda _: found.append(current_run()))
             go.set()
     assert found == runs
+
+
+def test_threads_that_cross_the_warning_together_get_no_error(eager_switching, seen):
+    search = tool()
+    with ThreadPoolExecutor(8) as pool:
+        for _ in range(100):
+            with Budget("q", tool_calls=40).run():
+                assert sum(pool.map(lambda _: admitted(search, 8), range(8))) == 40
+    assert len(seen.events("budget.warning")) == 100
