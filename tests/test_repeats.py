@@ -121,3 +121,11 @@ def test_arguments_past_the_bound_are_an_error(monkeypatch):
     with Budget("q", repeats=1).run() as run, pytest.raises(ValueError, match="over 100 objects"):
         find(chain(200))
     assert run.used.tool_calls == 0
+
+
+def test_a_class_of_the_users_own_is_compared_whatever_its_package_is_called(seen):
+    kind = dataclasses.make_dataclass("SearchContext", ["query"])
+    kind.__module__ = "agents.search"
+    search = traced_budget(name="search")(lambda context: "ok")
+    with Budget("q", repeats=1).run():
+        assert [search(kind(query)) for query in "abc"] == ["ok"] * 3

@@ -49,7 +49,7 @@ class ModelCall(OuterCall):
         policies: Sequence[Policy] = (),
     ) -> None:
         """`kind` is the model's class, or `None` if a dialect is known to read its traffic."""
-        self.context = governed(adapter._replace(in_model=True), current())
+        self.context, self._adapter = current(), adapter._replace(in_model=True)
         self._kind, self._describe, self._read, self._policies = kind, describe, read, policies
 
     @property
@@ -58,14 +58,14 @@ class ModelCall(OuterCall):
         return Grant() if self.attempt is None else self.attempt.grant
 
     def prepare(self) -> Attempt | None:
+        self.context = governed(self._adapter, self.context)
         if (run := run_in(self.context)) is None:
             outside_any_run()
             return None
         self.context = under(run, self._policies, self.context)
         for account in run.accounts_with(self._policies) if self._policies else ():
-            account.all_tools |= (
-                account.policy in self._policies
-            )  # A budget on a model covers all of its tools.
+            # A budget on a model covers all of its tools.
+            account.all_tools |= account.policy in self._policies
         if self._kind is None:
             return None
         ask = self._describe()

@@ -95,9 +95,8 @@ class Activity:
             raise
         finally:
             if entry is not None:
-                with suppress(
-                    ValueError
-                ):  # A coroutine that is collected is closed in the collector's context.
+                # A coroutine that is collected is closed in the collector's context.
+                with suppress(ValueError):
                     leave(entry)
         await self.finish_async(None, result)
         return result

@@ -65,8 +65,11 @@ def completed(context: Context | None) -> Context:
 
 def _with_ours(context: Context, ours: Context) -> Context:
     run: Any = ours.get(RUN)
-    theirs = context.get(RUN)
-    if run is None or theirs is run or (theirs is not None and theirs not in run.outer):
+    theirs: Any = context.get(RUN)
+    if run is None or theirs is run:
+        return context
+    # What a span puts back is a run that ours was opened in. Any other was attached on purpose.
+    if theirs is not None and (run.has_closed or not (theirs in run.outer or theirs.id in run.opened_in)):
         return context
     # A worker that has outlived its run, or a service in the same process, has attached a message's baggage.
     run_id = None if theirs else inbound_id(context)

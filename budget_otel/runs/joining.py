@@ -10,7 +10,7 @@ from typing import Any
 
 from budget_otel import gate
 from budget_otel.runs import patches, settings
-from budget_otel.runs.state import RunState, alive
+from budget_otel.runs.state import RunState, alive, windows_mark
 from budget_otel.stores import FORGOTTEN, Store, StoreError
 from budget_otel.stores.memory import MemoryStore
 from budget_otel.values.limits import UNSCOPED, Policy
@@ -35,21 +35,27 @@ class Inbound:
         self.id, self.store, self._inherited = run_id, store, inherited
         self.stale_at = monotonic() + _TRUST_FOUND
         self._found: list[RunState | None] = []
+        self._failed = False
         self._waiting: deque[Callable[[RunState], object]] = deque()
 
     @property
     def is_resolved(self) -> bool:
-        return bool(self._found)
+        return bool(self._answers())
+
+    def _answers(self) -> list[RunState | None]:
+        if self._failed and monotonic() > self.stale_at:  # The store was away, and may be back.
+            self._failed, self._found = False, []
+        return self._found
 
     def resolve(self) -> RunState | None:
         """The run, or `None` if there is none to answer to. Callers that race all get the first answer."""
-        if not self._found:
-            self._found.append(run := self._find())
+        if not (found := self._answers()):
+            found.append(run := self._find())
             if run is None or run.fault:
                 self.stale_at = monotonic() + _TRUST_MISSING
             elif any(account.policy.terms.governs_requests for account in run.accounts):
                 patches.intercept()
-        run = self._found[0]
+        run = found[0]
         with suppress(IndexError):
             while self._waiting:
                 work = self._waiting.popleft()
@@ -60,7 +66,7 @@ class Inbound:
     def then(self, work: Callable[[RunState], object]) -> None:
         """Call `work` with the run, if there is one, without blocking an event loop."""
         self._waiting.append(work)
-        if self._found:
+        if self.is_resolved:
             self.resolve()
         else:
             gate.soon(self.store, self.resolve)
@@ -71,6 +77,7 @@ class Inbound:
         try:
             found = gate.lookup(self.store, self.id)
         except StoreError:
+            self._failed, self.stale_at = True, monotonic() + _TRUST_MISSING
             allowed = settings.active.allow_on_store_error
             return None if allowed else self._faulty("it could not be asked about the caller's run")
         if found is FORGOTTEN:
@@ -98,8 +105,9 @@ class Inbound:
         return RunState(UNSCOPED, (), store, run_id=self.id)
 
 
-def is_forgotten(run: RunState) -> bool:
-    return run.fault == _EXPIRED
+def can_stand_in(window: Policy, run: RunState) -> bool:
+    """Whether a run has been forgotten, and had no window but this one."""
+    return run.fault == _EXPIRED and run.id[20:24] in (windows_mark([window]), windows_mark([]))
 
 
 def _policy(entry: dict[str, Any]) -> Policy:

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -88,7 +88,8 @@ async def _through_cancellation(done: asyncio.Event) -> None:
     try:
         await done.wait()
     except asyncio.CancelledError:
+        anyio = sys.modules.get("anyio")  # It cancels over and over, unless it is asked not to.
         while not done.is_set():
-            with suppress(asyncio.CancelledError):
+            with suppress(asyncio.CancelledError), anyio.CancelScope(shield=True) if anyio else nullcontext():
                 await done.wait()
         raise

@@ -12,7 +12,7 @@ from budget_otel import gate
 from budget_otel.runs import patches, settings, threads
 from budget_otel.runs.activity import Activity
 from budget_otel.runs.context import run_in, store_in, with_run
-from budget_otel.runs.joining import is_forgotten
+from budget_otel.runs.joining import can_stand_in
 from budget_otel.runs.report import Reading
 from budget_otel.runs.state import CLOSED, CUT_SHORT, RUN, RunState
 from budget_otel.stores import Store
@@ -70,6 +70,8 @@ class Opening(Activity):
         if self.window_key is not None:
             check_chosen(store, self.policy)
         self.run = run = RunState(self.policy, outer, store, self.window_key)
+        if parent is not None and len(outer) <= len(parent.outer):
+            run.opened_in = [each.id for each in parent.outward()]
         run.meter.opened()
         gate.publish(run)
         self.context = with_run(run, self.context)
@@ -88,7 +90,7 @@ class Opening(Activity):
         is not, since handed-off work is still its tenant's, unless the new run gives that budget a key.
         """
         if parent.fault:
-            if is_forgotten(parent) and self.window_key is not None:
+            if self.window_key is not None and can_stand_in(self.policy, parent):
                 return ()
             # A run opened here would never learn its caller's limits, nor pass them on.
             key = "run", self.policy.terms.label

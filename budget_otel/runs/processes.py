@@ -66,7 +66,9 @@ _last: Carried | None = None
 
 def _arrive(carried: Carried, function: Callable[..., Any]) -> Callable[..., Any]:
     global _last
-    if carried != _last or (carried.run_id is None) != (bound(current()) is None):
+    # An initializer may have chosen a store since the worker itself arrived.
+    run = bound(current())
+    if carried != _last or (run.store is not settings.store() if run else carried.run_id is not None):
         _last, context = carried, without_run(_HEADERS.extract(dict(carried.headers), Context()))
         if carried.run_id is not None:
             if carried.store_url is not None and settings.active.store_source is None:

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, TracebackType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -28,8 +28,9 @@ _YIELDS = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 
 #: Blocks that were left while an inner one was still open.
 _left_early: WeakKeyDictionary[RunState, Entry] = WeakKeyDictionary()
-#: Generators whose blocks have been out of reach. They fail on entry from then on, before any work is done.
-_unreachable: set[CodeType] = set()
+#: Generators whose blocks have been out of reach, each with the code that drove it. The pair fails on entry
+#: from then on, before any work is done.
+_unreachable: set[tuple[CodeType, CodeType]] = set()
 
 
 class RunScope:
@@ -49,7 +50,8 @@ class RunScope:
         return wrapped
 
     def __enter__(self) -> Run:
-        if _unreachable and _caller().f_code in _unreachable:
+        self._site = _generator_and_driver()
+        if self._site in _unreachable:
             raise RuntimeError(_OUT_OF_REACH.format(self._policy.name))
         opening = self._prepare()
         try:
@@ -72,8 +74,8 @@ class RunScope:
         opening, mistake = self._leave(error)
         opening.finish(mistake or error)
         if mistake is not None:
-            if (code := _caller().f_code).co_flags & _YIELDS:
-                _unreachable.add(code)
+            if self._site is not None:
+                _unreachable.add(self._site)
             raise mistake
 
     async def __aexit__(
@@ -120,6 +122,11 @@ def _innermost() -> RunState | None:
     return (entered.get() or Context()).get(RUN)  # type: ignore[return-value]
 
 
-def _caller() -> FrameType:
-    """The frame that has the `with` block."""
-    return sys._getframe(2)  # noqa: SLF001
+def _generator_and_driver() -> tuple[CodeType, CodeType] | None:
+    """If the `with` block is in a generator: its code, and the code that is stepping it."""
+    block = driver = sys._getframe(2)  # noqa: SLF001
+    if not block.f_code.co_flags & _YIELDS:
+        return None
+    while driver.f_back and (driver.f_code.co_flags & _YIELDS or driver.f_globals is vars(contextlib)):
+        driver = driver.f_back
+    return block.f_code, driver.f_code

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from time import monotonic
 from typing import Protocol
 from weakref import WeakValueDictionary
+from zlib import crc32
 
 from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span
@@ -59,6 +60,8 @@ class RunState:
     fault = ""
     #: Whether it is the parent's run in a child process, which the parent may close at any time.
     inherited = False
+    #: The ids of the runs around its opening, if it left any of them behind.
+    opened_in: Sequence[str] = ()
 
     def __init__(
         self,
@@ -77,7 +80,11 @@ class RunState:
         self.remote = run_id is not None
         self.is_bounded: bool = policy.terms.refuses or any(run.is_bounded for run in outer)
         # The store's mark lets it tell an id that it has forgotten from one that it never knew.
-        self.id = run_id or (os.urandom(12).hex() + store.mark() if self.is_bounded else os.urandom(16).hex())
+        self.id = run_id or (
+            os.urandom(10).hex() + windows_mark([*(run.policy for run in outer), policy]) + store.mark()
+            if self.is_bounded
+            else os.urandom(16).hex()
+        )
         #: What this run has spent, and the account that its limits apply to. They differ in a window.
         self.own = self.limited = Account(self.id, policy, monotonic() if opened is None else opened)
         # An inner run's account for a key has the limits of the outer ones too.
@@ -178,6 +185,12 @@ class RunState:
 
     def kept_accounts(self) -> Sequence[Account]:
         return [*self.accounts, *self.home().tool_accounts.copy().values()]
+
+
+def windows_mark(policies: Sequence[Policy]) -> str:
+    """Four digits of an id, which tell what budgets a forgotten run's work must be charged to."""
+    names = {policy.name for policy in policies if policy.window is not None}
+    return f"{crc32(ascii(sorted(names)).encode()) & 0xFFFF:04x}"
 
 
 def _after_fork() -> None:

@@ -1,5 +1,6 @@
 """Makes the store that a URL or a client names."""
 
+import concurrent.futures.thread  # noqa: F401  Redis needs it, and it cannot be imported after the main thread.
 from collections.abc import Callable
 
 from budget_otel.stores import Store

@@ -9,6 +9,8 @@ from budget_otel.values.windows import end_of
 
 #: Milliseconds by which a clock may step back without that counting as a jump.
 _DRIFT = 60_000
+#: How many jumps in a row a clock can come back from.
+_JUMPS = 4
 
 
 def admit(
@@ -42,9 +44,8 @@ def settle(accounts: Sequence[Account], amounts: Amounts, hold: Hold | None) -> 
         held = None if hold is None else tally.holds.get(hold.id)
         used = tally.used
         if held is not None and held.epoch != tally.epoch:  # The request belongs to a window that has passed.
-            gone = (
-                {} if tally.past or held.epoch < 0 else used
-            )  # With no past, the clock has come back to it.
+            # With no past, the clock has come back to it.
+            gone = {} if tally.past or held.epoch < 0 else used
             used = tally.past["used"] if tally.past.get("epoch") == held.epoch else gone
         elif account.window is not None and not tally.ends:
             _begin(tally, account.window)
@@ -81,11 +82,18 @@ def roll(account: Account, time: int) -> None:
     tally.suspect = True  # Another deploy may have charged it under other limits.
     if tally.ends > time > tally.began - _DRIFT:
         return
-    if past and past["began"] - _DRIFT < time < past["ends"] - (0 if tally.ends else _DRIFT):
-        _add(tally.used, past["used"], 1)
-        tally.began, tally.ends, tally.past = past["began"], past["ends"], {}
-    elif tally.ends:
+    left = (
+        [{name: past[name] for name in past if name != "earlier"}, *past.get("earlier", ())] if past else []
+    )
+    for n, window in enumerate(left):
+        if window["began"] - _DRIFT < time < window["ends"] - (0 if tally.ends else _DRIFT):
+            for since in left[: n + 1]:
+                _add(tally.used, since["used"], 1)
+            tally.began, tally.ends, tally.past = window["began"], window["ends"], {}
+            return
+    if tally.ends:
         tally.past = {"began": tally.began, "ends": tally.ends, "epoch": tally.epoch, "used": {}}
+        tally.past["earlier"] = left[: _JUMPS - 1]
         if tally.ends > time:  # It began in the future. Its counts stay, in case that was the true time.
             _begin(tally, account.window)
             return

@@ -37,6 +37,11 @@ class SharedStore:
         self._mark = ""
         self.start_afresh()
         _all.add(self)
+        from multiprocessing import parent_process, util
+
+        util.register_after_fork(self, _close_with_child)
+        if parent_process() is not None:
+            _close_with_child(self)
 
     def start_afresh(self) -> None:
         """In a forked child, what is waiting and what is held is the parent's to finish."""
@@ -89,9 +94,7 @@ class SharedStore:
         serial = None
         if not refuses(denials):  # With the admission's own serial, the store takes one of the two.
             self._outbox.post(replace(step, action="settle", hold=None), failed=True)
-        elif (
-            step.serial is not None
-        ):  # With the next, an admission that arrives after the release is ignored.
+        elif step.serial is not None:  # With the next, an admission that arrives after its release is void.
             serial = step.serial[0], step.serial[1] + 1
         if step.hold is not None and error.was_sent:  # The store may yet take the hold, when it thaws.
             release = Step("settle", step.accounts, hold=Hold(step.hold.id, {}, {}), serial=serial)
@@ -194,6 +197,13 @@ class SharedStore:
             if account.window is not None:
                 self._windows.put(account.key, (account.tally, False))
         return accounts
+
+
+def _close_with_child(store: SharedStore) -> None:
+    """A forked child of `multiprocessing` leaves without running `atexit`."""
+    from multiprocessing.util import Finalize
+
+    Finalize(None, _close_all, exitpriority=0)
 
 
 def _after_fork() -> None:

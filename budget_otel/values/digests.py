@@ -20,7 +20,14 @@ _MAX_PINNED = 256
 #: An encoding above this size is replaced by its digest, so that an object which is met again costs little.
 _LONG = 256
 _UNROUNDED = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
-_FRAMEWORKS = {"agents", "langchain", "langchain_core", "langgraph", "mcp", "pydantic_ai"}
+#: The classes that frameworks pass to tools, by package.
+_INJECTED = {
+    "agents": {"RunContextWrapper"},
+    "langchain_core": {"BaseCallbackManager", "BaseRunManager"},
+    "langgraph": {"Runtime", "ToolRuntime"},
+    "mcp": {"Context", "RequestContext"},
+    "pydantic_ai": {"RunContext"},
+}
 _identities: dict[int, bytes] = {}
 _pinned: deque[object] = deque()
 
@@ -78,8 +85,8 @@ class Encoder:
 
     def _object(self, value: Any, depth: int) -> bytes:
         kind: Any = type(value)
-        if kind.__module__.partition(".")[0] in _FRAMEWORKS and any(
-            word in kind.__name__ for word in ("Context", "Runtime", "CallbackManager")
+        if any(
+            each.__name__ in _INJECTED.get(each.__module__.partition(".")[0], ()) for each in kind.__mro__
         ):
             return b"injected;"  # It differs on every call, and the model did not choose it.
         if isinstance(value, type | Enum):

@@ -5,6 +5,8 @@ import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 import trio
@@ -16,6 +18,7 @@ from opentelemetry import context, propagate, trace
 from budget_otel import Budget, BudgetExceeded, current_run, detached, setup, traced_budget
 from budget_otel.models import charge
 from budget_otel.runs import joining, settings
+from budget_otel.stores import StoreError
 from examples.scripted_model import Reply
 from tests.support import admitted, attempt, eventually, holds, script, tool
 from tests.support.clients import Chat
@@ -147,6 +150,7 @@ def test_a_job_whose_run_has_been_forgotten_is_never_free(store, monkeypatch):
 
     assert "has forgotten" in str(job(bounded, paid)) == str(job(bounded, question.run()(paid)))
     assert job(bounded, daily.run(key="a")(paid)) == job(unbounded, paid) == "ok"
+    assert "has forgotten" in str(job(bounded, Budget("everyone", window="day").run(key="all")(paid)))
 
 
 @pytest.fixture
@@ -217,3 +221,73 @@ def test_an_async_call_works_after_the_main_thread_has_returned(shared_store):
 def test_a_run_is_read_only():
     with question.run() as run, pytest.raises(AttributeError):
         run.id = "mine"
+
+
+def test_a_span_that_ends_does_not_bring_back_a_run_that_was_left_behind(store):
+    def job():
+        with ExitStack() as stack:
+            with trace.get_tracer("app").start_as_current_span("dependencies"):
+                stack.enter_context(daily.run(key="b"))
+            return admitted(paid, 3)
+
+    with daily.run(key="a"):
+        go = later(job)
+    assert go() == 3
+    assert [float(daily.balance(key).used.usd) for key in "ab"] == [0, 0.75]
+
+
+def test_a_worker_whose_run_has_closed_can_attach_an_enclosing_one(seen):
+    def job():
+        context.attach(session)
+        return admitted(paid, 3)
+
+    with question.run():
+        session = context.get_current()
+        with Budget("first", tool_calls=0).run():
+            go = later(job)
+        assert go() == 3
+
+
+def test_a_generator_that_was_misused_once_still_works_elsewhere(seen):
+    def export():
+        with question.run():
+            yield paid()
+
+    misused = export()
+    next(misused)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="left in another"):
+        pool.submit(list, misused).result()
+    assert (lambda: list(export()))() == ["ok"]
+
+
+def test_a_lookup_that_failed_is_tried_again(store, monkeypatch):
+    with question.run() as run:
+        inbound = joining.Inbound(run.id, settings.store())
+        monkeypatch.setattr(joining, "alive", {})
+        with monkeypatch.context() as outage:
+            outage.setattr(settings.store(), "lookup", Mock(side_effect=StoreError("away")))
+            assert "could not be asked" in inbound.resolve().fault
+        eventually(lambda: getattr(inbound.resolve(), "fault", "") == "")
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_a_child_that_charges_on_an_event_loop_and_exits_loses_nothing(shared_store, tmp_path, method):
+    (tmp_path / "child.py").write_text(
+        "import asyncio, budget_otel\n"
+        "async def charge(): budget_otel.record_usage(usd='0.5')\n"
+        "def work(): asyncio.run(charge())\n"
+    )
+    program = f"""
+        import multiprocessing, sys
+        from budget_otel import Budget
+
+        sys.path.insert(0, {str(tmp_path)!r})
+        import child
+
+        with Budget("q", usd=9).run() as run:
+            for _ in range(3):
+                (process := multiprocessing.get_context({method!r}).Process(target=child.work)).start()
+                process.join()
+            print(run.used.usd)
+    """
+    assert script(program, BUDGET_OTEL_STORE=shared_store) == "1.50"

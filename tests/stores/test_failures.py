@@ -318,3 +318,13 @@ def test_a_hold_that_the_store_lost_is_taken_again(redis_server, seen, model):
     with Budget("q", output_tokens=5000).run() as run, Chat(model).ask(stream=True):
         redis_server.client.flushall()
         assert 1000 in holds(run)
+
+
+@pytest.mark.parametrize("years", [(1, 2), (1, -1), (-1, 1)])
+def test_a_clock_that_jumps_twice_loses_nothing(seen, tmp_path, monkeypatch, years):
+    setup(store=f"sqlite:///{tmp_path}/budgets.db")
+    now = ledger.now()
+    for jump in (0, *years, 0):
+        monkeypatch.setattr(ledger, "now", lambda jump=jump: now + jump * 365 * 86_400_000)
+        daily.run(key="a")(admitted)(tool(), 2 if jump == 0 else 1)
+    assert daily.balance("a").used.tool_calls >= 4
