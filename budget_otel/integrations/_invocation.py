@@ -1,7 +1,7 @@
 """The runs that an adapter opens for one invocation of an agent."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from opentelemetry.context import Context
 from opentelemetry.trace import get_current_span, set_span_in_context
@@ -70,8 +70,10 @@ class Invocation(Activity):
             context = set_span_in_context(run.span, context)
         return with_run(run, context)
 
-    def entered(self) -> AbstractContextManager[None]:
-        return inside(self.applied(current()))
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with inside(self.applied(current())):
+            yield
 
     @contextmanager
     def spanned(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The ways that applications hand work on, and leave the block that it began in."""
 
 import asyncio
+import contextvars
 import gc
 import threading
 import time
@@ -254,13 +255,14 @@ def test_a_generator_that_was_misused_once_still_works_elsewhere(seen):
             yield paid()
 
     misused = export()
-    next(misused)
+    contextvars.Context().run(next, misused)
     with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="left in another"):
         pool.submit(list, misused).result()
     assert (lambda: list(export()))() == ["ok"]
 
 
-def test_a_lookup_that_failed_is_tried_again(store, monkeypatch):
+def test_a_lookup_that_failed_is_tried_again(seen, shared_store, monkeypatch):
+    setup(store=shared_store)
     with question.run() as run:
         inbound = joining.Inbound(run.id, settings.store())
         monkeypatch.setattr(joining, "alive", {})
