@@ -264,4 +264,6 @@ if __name__ == "__main__":
     scale = int(sys.argv[1]) if len(sys.argv) > 1 else 1
     endurance(1_000_000 // scale)
     chaos(max(10_000 // scale, 400))
-    interrupts(10_000 // scale)
+    # In 3.14 an interrupt can leave any `with lock:` held, in the OpenTelemetry SDK and Prometheus too.
+    if sys.version_info < (3, 14):
+        interrupts(10_000 // scale)

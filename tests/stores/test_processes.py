@@ -281,7 +281,17 @@ def test_joblibs_tasks_answer_to_the_run(shared_store, backend):
 
 def test_greenlets_in_preloaded_workers_share_an_exact_limit(shared_store):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        options = ["-k", "gevent", "--preload", "-w", "2", "-b", f"fd://{listener.fileno()}"]
+        options = [
+            "-k",
+            "gevent",
+            "--preload",
+            "--graceful-timeout",
+            "2",
+            "-w",
+            "2",
+            "-b",
+            f"fd://{listener.fileno()}",
+        ]
         command = [sys.executable, "-m", "gunicorn", *options, "tests.support.green:app"]
         env = os.environ | {"BUDGET_OTEL_STORE": shared_store}
         with subprocess.Popen(command, cwd=ROOT, env=env, pass_fds=[listener.fileno()]) as server:
