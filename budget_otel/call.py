@@ -12,6 +12,7 @@ from budget_otel import gate, telemetry
 from budget_otel.runs import settings
 from budget_otel.runs.activity import Activity, Args, Kwargs
 from budget_otel.runs.context import pinned, run_in, with_model_accounts
+from budget_otel.runs.ending import WITHIN, Agent, set_aside
 from budget_otel.runs.opening import close, unscoped
 from budget_otel.runs.state import RUN, RunState
 from budget_otel.stores.account import Account, Denial, refuses
@@ -74,16 +75,20 @@ class Call(Activity):
         self.refusal = gate.refuse(self.run, denials, self.key, self.span)
         return self._error(self.refusal)
 
+    def _first_deadline(self) -> tuple[float, Account] | None:
+        within: Any = self.context.get(WITHIN)
+        return gate.first_deadline(self.accounts, within.callers if within else ())
+
     def deadline(self) -> float | None:
-        account = gate.first_deadline(self.accounts)
-        return None if account is None else account.deadline
+        first = self._first_deadline()
+        return None if first is None else first[0]
 
     def expired(self) -> Exception:
-        account = gate.first_deadline(self.accounts)
-        assert account is not None
+        first = self._first_deadline()
+        assert first is not None
         if self.refusal is not None and not self.refusal.shadow:  # Two timers saw one deadline.
             return self._error(self.refusal)
-        return self._refuse([gate.overtime(account)])
+        return self._refuse([gate.overtime(first[1])])
 
     def _close(self, error: BaseException | None) -> None:
         if self.span is not None:
@@ -96,16 +101,18 @@ class Call(Activity):
 
 
 class ToolCall(Call):
-    __slots__ = ("args", "kwargs", "meter", "tool")
+    __slots__ = ("args", "inside", "kwargs", "meter", "tool")
 
     meter: metrics.CallMeter | None
+    #: The agent that may work inside the tool, if its caller has an answer in reserve.
+    inside: Agent | None
 
     def __init__(self, tool: Tool, context: Context, args: Args, kwargs: Kwargs) -> None:
         self.tool = tool
         self.context = context
         self.args = args
         self.kwargs = kwargs
-        self.span = self.meter = self.refusal = None
+        self.span = self.meter = self.refusal = self.inside = None
         self.own_span, self.own_run = True, False
 
     @property
@@ -131,7 +138,10 @@ class ToolCall(Call):
         self.accounts = accounts = self._accounts_in(run) if tool.policies else run.accounts
         counts_repeats = run.counts_repeats or tool.counts_repeats
         repeat = tool.fingerprint(self.args, self.kwargs) if counts_repeats else None
-        denials = gate.admit(run, accounts, tool.amounts, repeat)
+        if run.ending.waiting:
+            denials = self._admit_beside_answers(repeat)
+        else:
+            denials = gate.admit(run, accounts, tool.amounts, repeat)
         admitted = not (denials and refuses(denials))
         self.started = monotonic()
         if run.tracer is not None:
@@ -146,6 +156,31 @@ class ToolCall(Call):
             refused = self._refuse(denials)
             if not admitted:
                 raise refused
+
+    def _admit_beside_answers(self, repeat: str | None) -> Sequence[Denial]:
+        """While a tool runs, its caller's answer is held back from it."""
+        run, accounts, amounts = self.run, self.accounts, self.tool.amounts
+        agents = (each.ending.agent for each in run.outward())
+        caller: Any = self.context.get(WITHIN) or next(
+            (each for each in agents if each and each.answer), Agent()
+        )
+        answers = (*caller.callers, answer) if (answer := caller.answer) else caller.callers
+        self.inside = Agent(answers)
+        self.context = set_value(WITHIN, self.inside, self.context)
+        if (first := self._first_deadline()) and monotonic() >= first[0]:
+            return [gate.overtime(first[1])]
+        if not self.tool.cost:
+            return gate.admit(run, accounts, amounts, repeat)
+        denials = gate.admit(
+            run, accounts, amounts, repeat, None, gate.limits_beside(answers, accounts, ["usd"])
+        )
+        for account in () if denials else accounts:
+            used = account.tally.used["usd"]
+            needed = used + set_aside(answers, account, "usd")
+            account.needed["usd"] = max(needed, account.needed.get("usd", 0))
+            if account.shadow and needed > account.limits.get("usd", needed):
+                denials = [*denials, Denial(account, "usd", account.limits["usd"], used - amounts["usd"])]
+        return denials
 
     def _cover_requests(self, accounts: Sequence[Account]) -> None:
         """Make the model requests inside this tool answer to its own budgets and its price."""
@@ -212,6 +247,8 @@ class ToolCall(Call):
         self.finish(error)
 
     def finish(self, error: BaseException | None, result: object = None) -> None:
+        if self.inside is not None:
+            self.run.ending.reserve(self.inside, None)
         if self.meter is not None:
             try:
                 self.meter.duration.observe(monotonic() - self.started)

@@ -3,9 +3,8 @@
 A thread waits for its store. An event loop does not: it awaits `off_loop`, or has its work done `soon`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from math import inf
 from time import monotonic
 from typing import TypeVar
@@ -13,12 +12,13 @@ from typing import TypeVar
 from opentelemetry.trace import Span
 
 from budget_otel.runs import loops
-from budget_otel.runs.state import CUT_SHORT, MAX_REFUSALS, TOOLS_OFF, RunState
+from budget_otel.runs.ending import TOOLS_OFF, Answer, Cause, set_aside, time_aside, turn_tools_off
+from budget_otel.runs.state import CUT_SHORT, MAX_REFUSALS, RunState
 from budget_otel.stores import Record, Store, workers
-from budget_otel.stores.account import Account, Denial, Hold, refuses
+from budget_otel.stores.account import BUSY, Account, Denial, Hold, Narrowed, refuses
 from budget_otel.stores.outbox import in_store
 from budget_otel.telemetry import metrics, spans
-from budget_otel.values.refusals import HAS_CLOSED, Refusal, unavailable, wording
+from budget_otel.values.refusals import HAS_CLOSED, Cut, Refusal, busy, needs, unavailable, wording
 from budget_otel.values.usage import TOOL, Amounts, limit_of, shown
 from budget_otel.values.windows import reopening
 
@@ -74,8 +74,12 @@ def admit(
     amounts: Amounts,
     repeat: str | None = None,
     hold: Hold | None = None,
+    limits: Mapping[Account, Amounts] | None = None,
 ) -> Sequence[Denial]:
-    """Charge a call if it fits. The denials are all enforced, or all shadow: then the call was charged."""
+    """Charge a call if it fits. The denials are all enforced, or all shadow: then the call was charged.
+
+    `limits` replaces some accounts' own, for this call.
+    """
     if run.fault:
         return (Denial(run.own, "store", 0, 0, run.fault),)
     late: tuple[Denial, ...] = ()
@@ -88,7 +92,11 @@ def admit(
                 if not account.shadow:
                     return (overtime(account),)
                 late += (overtime(account),)
-    denials = run.store.admit(accounts, amounts, repeat, hold)
+    if limits:
+        seen = [Narrowed(each, limits[each]) if each in limits else each for each in accounts]
+        denials: Sequence[Denial] = [_widened(each) for each in run.store.admit(seen, amounts, repeat, hold)]
+    else:
+        denials = run.store.admit(accounts, amounts, repeat, hold)
     if denials and refuses(denials):
         return denials
     for account in accounts:
@@ -102,10 +110,42 @@ def admit(
     return list({denial.account: denial for denial in (*denials, *late)}.values()) if late else denials
 
 
-def settle(run: RunState, accounts: Sequence[Account], amounts: Amounts, hold: Hold | None = None) -> None:
+def limits_beside(
+    answers: Sequence[Answer], accounts: Sequence[Account], counters: Sequence[str]
+) -> dict[Account, Amounts]:
+    """What the limits come to while these answers are held back."""
+    return {
+        account: {
+            name: max(0, n - set_aside(answers, account, name)) if name in counters else n
+            for name, n in account.limits.items()
+        }
+        for account in accounts
+        if answers and account.limits and not account.shadow
+    }
+
+
+def _widened(denial: Denial) -> Denial:
+    if not isinstance(denial.account, Narrowed):
+        return denial
+    whole = denial.account.whole
+    return denial._replace(account=whole, allowed=whole.limits.get(denial.counter, denial.allowed))
+
+
+def settle(
+    run: RunState,
+    accounts: Sequence[Account],
+    amounts: Amounts,
+    hold: Hold | None = None,
+    then: Callable[[], object] = int,
+) -> None:
     """Charge what has already been spent. This never refuses, and never makes an event loop wait."""
+
+    def settled() -> None:
+        then()
+        review(run, accounts)
+
     store = run.store
-    store.settle(accounts, amounts, hold, partial(review, run, accounts), wait=store.is_shared and may_wait())
+    store.settle(accounts, amounts, hold, settled, wait=store.is_shared and may_wait())
 
 
 def review(run: RunState, accounts: Iterable[Account]) -> None:
@@ -124,12 +164,16 @@ def _warn(run: RunState, account: Account, counter: str, used: float) -> None:
         spans.warned(run.owner_of(account).span, policy.terms.label, counter, allowed, used)
 
 
-def first_deadline(accounts: Iterable[Account]) -> Account | None:
-    """The enforcing account whose time is up first."""
-    first, soonest = None, inf
+def first_deadline(
+    accounts: Iterable[Account], answers: Sequence[Answer] = ()
+) -> tuple[float, Account] | None:
+    """When time is up, with these answers still to be given, and by which enforcing account."""
+    first = None
     for account in accounts:
-        if account.deadline is not None and account.deadline < soonest and not account.shadow:
-            first, soonest = account, account.deadline
+        if account.deadline is not None and not account.shadow:
+            when = account.deadline - (time_aside(answers, account) if answers else 0)
+            if first is None or when < first[0]:
+                first = when, account
     return first
 
 
@@ -142,23 +186,41 @@ def refuse(run: RunState, denials: Sequence[Denial], key: tuple[str, str], span:
     kind, name = key
     if refuses(denials):
         denials = [denial := next((each for each in denials if _stops_all_tools(each, name)), denials[0])]
-        cut_short(run)
         if kind == "tool":
             if _stops_all_tools(denial, name) and denial.counter != "store":
-                _turn_tools_off(run, denial.account)
+                _turn_tools_off(run, Cause(denial.account, denial.counter))
             for each in run.outward():
-                each.turns.refused += 1
+                each.ending.tool_refused(Cause(denial.account, denial.counter))
     exemplar = spans.exemplar(span)
     refusals = [_refusal(run, denial, name) for denial in denials]
     for denial, refusal in zip(denials, refusals, strict=True):
         metrics.active.budget(denial.account.policy).refused(refusal.limit, refusal.shadow, exemplar)
+        _record(run, Cause(denial.account, denial.counter), "refused", exemplar)
         for each in run.outward():
             if len(each.refusals) < MAX_REFUSALS:
                 each.refusals.append(refusal)
     return refusals[0]
 
 
-def cut_short(run: RunState) -> None:
+def cut(run: RunState, cause: Cause, reason: str, span: Span | None) -> None:
+    """Record a change to a request that went ahead."""
+    span = span if span is not None and span.is_recording() else run.span
+    spans.cut(span, _record(run, cause, reason, spans.exemplar(span)))
+
+
+def _record(run: RunState, cause: Cause, reason: str, exemplar: dict[str, str] | None) -> Cut:
+    account = cause.account
+    cut = Cut(account.policy.name, limit_of(cause.counter), reason, account.shadow)
+    metrics.active.budget(account.policy).cut(cut, exemplar)
+    for each in run.outward():
+        if len(each.cuts) < MAX_REFUSALS:
+            each.cuts.append(cut)
+    if not account.shadow:
+        _cut_short(run)
+    return cut
+
+
+def _cut_short(run: RunState) -> None:
     unaware = []
     for each in run.outward():
         if not each.own.cut_short:
@@ -168,11 +230,10 @@ def cut_short(run: RunState) -> None:
     _tell_owners(run, unaware, CUT_SHORT)
 
 
-def _turn_tools_off(run: RunState, account: Account) -> None:
-    if account.tools_off != account.tally.ends:
-        account.tools_off = account.tally.ends
+def _turn_tools_off(run: RunState, cause: Cause) -> None:
+    if turn_tools_off(cause):
         _tell_owners(
-            run, [each.own for each in run.outward() if each.remote and each.own is account], TOOLS_OFF
+            run, [each.own for each in run.outward() if each.remote and each.own is cause.account], TOOLS_OFF
         )
 
 
@@ -192,6 +253,8 @@ def _refusal(run: RunState, denial: Denial, name: str) -> Refusal:
     tool = counter.removeprefix(TOOL) if limit == "per_tool" else name
     if counter == "store":
         message = unavailable(denial.reason)
+    elif denial.reason == BUSY:
+        message = busy(policy.terms.label, limit)
     else:
         scope = _scope(account)
         message = (
@@ -204,6 +267,7 @@ def _refusal(run: RunState, denial: Denial, name: str) -> Refusal:
                 scope=scope,
                 all_tools=_stops_all_tools(denial, name),
             )
+            + needs(limit, shown(counter, denial.needed)) * bool(denial.needed)
             + HAS_CLOSED * run.owner_of(account).has_closed
         )
     return Refusal(policy.name, limit, allowed, shown(counter, denial.used), message, name, account.shadow)

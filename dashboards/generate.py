@@ -44,12 +44,12 @@ def rate(metric, labels, by, seconds=60):
     return f'{seconds} * {summed} or on () label_replace(vector(0), "{by[0]}", "none", "", "")'
 
 
-def usage(quantile, over, labels=BUDGET, times=1):
+def usage(quantile, over, labels=BUDGET, times=1, metric="usage"):
     """A quantile of what one run uses. `>= 0` drops the NaN of a period with no runs."""
 
     def of(limits):
         # Each limit has buckets of its own, so `limit` must outlive the sum.
-        buckets = over.format(f"budget_run_usage_bucket{{{labels}, limit{limits}}}")
+        buckets = over.format(f"budget_run_{metric}_bucket{{{labels}, limit{limits}}}")
         scale = f"{times} * " if times != 1 else ""
         return f"{scale}histogram_quantile({quantile}, sum by (budget, limit, le) ({buckets})) >= 0"
 
@@ -170,7 +170,7 @@ def limits():
     whole_range = "increase({}[$__range])"
     columns = {name: usage(quantile, whole_range) for name, quantile in QUANTILES.items()}
     columns["allowed"] = f'max by (budget, limit) (budget_limit{{{BUDGET}, limit!="repeats"}})'
-    columns["suggested"] = f"({usage(0.99, whole_range, times=HEADROOM)}) > 0"
+    columns["suggested"] = f"({usage(0.99, whole_range, times=HEADROOM, metric='needed')}) > 0"
     names = {f"Value #{letter}": name for letter, name in zip("ABCDE", columns, strict=True)}
     about = (
         f"Use per run over the whole range. The suggestion is {HEADROOM} times p99. An enforced limit "

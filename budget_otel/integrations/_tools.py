@@ -1,6 +1,8 @@
 """A tool call that a framework makes, whether or not its function is wrapped."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from opentelemetry.context import set_value
@@ -10,13 +12,15 @@ from budget_otel import gate
 from budget_otel.call import HOST, ToolCall
 from budget_otel.runs.activity import Args, Kwargs
 from budget_otel.runs.context import current, known_run, run_in
+from budget_otel.runs.report import Reading
 from budget_otel.runs.state import RunState
 from budget_otel.stores.account import Account, refuses
 from budget_otel.telemetry import spans
 from budget_otel.values import names
 from budget_otel.values.limits import Policy
-from budget_otel.values.refusals import BudgetExceeded
+from budget_otel.values.refusals import BudgetExceeded, size
 from budget_otel.values.tool import Tool, tool_named
+from budget_otel.values.usage import TOOL, limit_of, shown
 
 
 class HostedCall(ToolCall):
@@ -104,6 +108,28 @@ class HostedCall(ToolCall):
             spans.annotate(self.span, {"budget.cost.usd": tool.cost})
         if new := [denial for denial in denials if denial.account not in earlier]:
             self._refuse(new)
+
+    def reminder(self) -> str:
+        """What to add to the tool's result: what is left of each limit that is past its warning."""
+        left = []
+        for account in self.timed:
+            policy = account.policy
+            if policy.remind and not account.shadow:
+                reading = Reading(account)
+                for counter, mark in policy.terms.marks.items():
+                    used, allowed = reading.used.get(counter, 0), reading.allowed.get(counter)
+                    if counter != "repeats" and allowed is not None and used >= mark:
+                        amount = shown(counter, int(max(0, allowed - used)))
+                        left.append(size(limit_of(counter), amount, counter.removeprefix(TOOL)))
+        return f"\n\n[Budget left: {', '.join(left)}.]" if left else ""
+
+    def reminded(self, result: Any) -> Any:
+        """A tool's result with the reminder. Data goes as its JSON, and any other object as it is."""
+        if not (words := self.reminder()):
+            return result
+        with suppress(TypeError, ValueError):
+            return (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)) + words
+        return result
 
     def finish(self, error: BaseException | None, result: object = None) -> None:
         if isinstance(error, self.pauses):

@@ -12,7 +12,7 @@ from budget_otel.values.extras import needs_extra
 from budget_otel.values.refusals import BudgetExceeded
 
 with needs_extra("langchain"):
-    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest, hook_config
     from langchain_core.exceptions import ModelError
     from langchain_core.messages import ToolMessage
     from langgraph.errors import GraphInterrupt
@@ -23,6 +23,7 @@ with needs_extra("langchain"):
 __all__ = ["BudgetMiddleware"]
 
 _NAME = "BudgetMiddleware"
+_REFUSED = "budget_refused"
 
 
 class BudgetMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -47,25 +48,37 @@ class BudgetMiddleware(AgentMiddleware[Any, Any, Any]):
 
     async def abefore_agent(self, state: Any, runtime: Any) -> None: ...
 
+    @hook_config(can_jump_to=["model"])
+    def after_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        """A refused `return_direct` tool has no answer for the user, so the model gives one."""
+        last = state["messages"][-1] if state["messages"] else None
+        return (
+            {"jump_to": "model"}
+            if isinstance(last, ToolMessage) and last.response_metadata.get(_REFUSED)
+            else None
+        )
+
+    @hook_config(can_jump_to=["model"])
+    async def aafter_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        return self.after_agent(state, runtime)
+
     def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
         self._check_open()
+        if request.tool is None:
+            return handler(request)
+        call = _tool_call(request)
         try:
-            return (
-                handler(request)
-                if request.tool is None
-                else _tool_call(request).call(handler, (request,), {})
-            )
+            return _reminded(call.call(handler, (request,), {}), call, request)
         except BudgetExceeded as refusal:
             return _refused(request, refusal)
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
         self._check_open()
+        if request.tool is None:
+            return await handler(request)
+        call = _tool_call(request)
         try:
-            return await (
-                handler(request)
-                if request.tool is None
-                else _tool_call(request).call_async(handler, (request,), {})
-            )
+            return _reminded(await call.call_async(handler, (request,), {}), call, request)
         except BudgetExceeded as refusal:
             return _refused(request, refusal)
 
@@ -120,6 +133,21 @@ def _tool_call(request: ToolCallRequest) -> HostedCall:
     )
 
 
+def _reminded(result: Any, call: HostedCall, request: ToolCallRequest) -> Any:
+    words = call.reminder()
+    if not (words and isinstance(result, ToolMessage)) or getattr(request.tool, "return_direct", False):
+        return result
+    given = result.content
+    content = given + words if isinstance(given, str) else [*given, {"type": "text", "text": words}]
+    return result.model_copy(update={"content": content})
+
+
 def _refused(request: ToolCallRequest, refusal: BudgetExceeded) -> ToolMessage:
     call = request.tool_call
-    return ToolMessage(str(refusal), tool_call_id=call["id"], name=call["name"], status="error")
+    return ToolMessage(
+        str(refusal),
+        tool_call_id=call["id"],
+        name=call["name"],
+        status="error",
+        response_metadata={_REFUSED: True},
+    )

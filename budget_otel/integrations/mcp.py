@@ -43,6 +43,8 @@ class BudgetMiddleware:
             return _refused(refusal)
         finally:
             leave(entry)
+        if (words := call.reminder()) and isinstance(result, dict) and "content" in result:
+            result = {**result, "content": [*result["content"], {"type": "text", "text": words}]}
         reworded = call.raised is not None and isinstance(result, dict) and result.get("isError")
         return (
             _refused(call.raised) if reworded and str(call.raised) in result["content"][0]["text"] else result

@@ -117,10 +117,37 @@ async def _get_all_tools(get: Any, agent: Any, args: Any, kwargs: Any) -> Any:
         if not kind.__module__.startswith(_ON_THE_WIRE):
             for name in {"get_response", "stream_response"} & vars(kind).keys():
                 _hooks.add(kind, name, _call_model)
-    return [_charged(tool) for tool in tools]
+    behavior = agent.tool_use_behavior
+    if behavior != "run_llm_again" and not isinstance(behavior, _UnlessRefused):
+        agent.tool_use_behavior = _UnlessRefused(behavior)  # Without a refusal it does what it did.
+    return [_charged(tool, behavior == "run_llm_again") for tool in tools]
 
 
-def _charged(tool: Any) -> Any:
+class _Refused(str):
+    """A refusal, as a tool's result."""
+
+    __slots__ = ()
+
+
+class _UnlessRefused:
+    """An agent's `tool_use_behavior`. A refused tool has no answer for the user, so the model gives one."""
+
+    def __init__(self, behavior: Any) -> None:
+        self._behavior = behavior
+
+    def __call__(self, context: Any, results: list[Any]) -> Any:
+        behavior, ran = self._behavior, [each for each in results if not isinstance(each.output, _Refused)]
+        if callable(behavior) and ran:
+            return behavior(context, ran)
+        stops = behavior.get("stop_at_tool_names", ()) if isinstance(behavior, dict) else None
+        for each in ran:
+            if stops is None or each.tool.name in stops or each.tool.qualified_name in stops:
+                return agents.ToolsToFinalOutputResult(True, each.output)
+        return agents.ToolsToFinalOutputResult(False)
+
+
+def _charged(tool: Any, goes_on: bool) -> Any:
+    """`goes_on` is false if the tool's result may be the agent's answer."""
     field = "executor" if getattr(tool, "executor", None) else "on_invoke_tool"
     invoke = getattr(tool, field, None)
     if invoke is None:
@@ -138,11 +165,13 @@ def _charged(tool: Any) -> Any:
         try:
             result = await call.call_async(run, args, {})
         except BudgetExceeded as refusal:
-            return str(refusal)
+            return _Refused(refusal)
         masked = call.raised is not None and result == agents.default_tool_error_function(
             args[0], call.raised
         )
-        return str(call.raised) if masked else result
+        if masked:
+            return _Refused(call.raised)
+        return call.reminded(result) if goes_on and field != "executor" else result
 
     wrapped = copy.copy(tool)
     setattr(wrapped, field, charged)

@@ -56,7 +56,7 @@ class BudgetCapability(AbstractCapability[Any]):
         function, call_id = getattr(schema, "function", None), call.tool_call_id
         try:
             hosted = HostedCall(call.tool_name, args, function, call_id=call_id, pauses=(ApprovalRequired,))
-            return await hosted.call_async(handler, (args,), {})
+            return hosted.reminded(await hosted.call_async(handler, (args,), {}))
         except BudgetExceeded as refusal:
             raise ToolFailed(str(refusal)) from None  # ModelRetry would end the run at the second refusal.
 

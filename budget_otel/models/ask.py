@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from budget_otel.models import estimate
+from budget_otel.models import estimate, sizes
 from budget_otel.models.spend import Model
 
 USEFUL_REPLY = 256
+_REASONING = 2_048
 
 # A request without a cap is held at the most that its model can write. A cap above that is rejected.
 _LONGEST_REPLY = {
@@ -59,6 +60,14 @@ class Ask:
     thinks: bool = False
     #: Whether only a layer further in can see it. Until then it takes the least that any request does.
     unseen: bool = False
+    #: Whether its reasoning has a budget of its own, which falls with the cap.
+    has_thinking_budget: bool = False
+    #: Whether the provider can be asked to count its input.
+    countable: bool = False
+    #: Gives its settings and then each turn, with the newest tool results cut to so many characters.
+    parts: Callable[[int | None], Sequence[Any]] | None = None
+    #: Gives the characters in the longest of those results.
+    longest_result: Callable[[], int] = int
 
     @property
     def embedding(self) -> bool:
@@ -70,15 +79,21 @@ class Ask:
         return self.thinks or bool(_REASONS_UNASKED.search(self.model.name))
 
     @cached_property
-    def input(self) -> estimate.Input:
-        tokens, cache = estimate.input_of(self.content(), self.model.name)
-        if self.continues:
-            tokens += estimate.recall(self.continues).tokens
-        elif self.has_tools:
-            tokens += estimate.TOOL_PROMPT
-        elif not self.embedding:
-            tokens += estimate.TEMPLATE
-        return estimate.Input(tokens, cache)
+    def input(self) -> sizes.Size:
+        return self.measure(None)
+
+    def measure(self, keep: int | None) -> sizes.Size:
+        """Its size, with the newest tool results cut to `keep` characters each."""
+        preamble = 0 if self.embedding else estimate.TOOL_PROMPT if self.has_tools else estimate.TEMPLATE
+        size = sizes.measure(
+            self.parts(keep) if self.parts else [self.content()], self.model, self.continues, preamble
+        )
+        return size if self.parts else size._replace(digest=0)  # A summary does not say all that is sent.
+
+    def useful_reply(self) -> int:
+        """The lowest cap that leaves room for an answer, after reasoning that cannot be turned down."""
+        reasoning = max(_REASONING, self.input.output) if self.reasons and not self.has_thinking_budget else 0
+        return min(max(USEFUL_REPLY + reasoning, self.lowest_cap), self.reply_bounds()[0])
 
     def reply_bounds(self) -> tuple[int, int]:
         """The output to hold at first, and the highest cap that a clamp may set."""
@@ -97,6 +112,8 @@ class Grant(NamedTuple):
     cap: int | None = None
     tools_off: bool = False
     one_tool_at_a_time: bool = False
+    #: How many characters to keep of each of the newest tool results.
+    keep: int | None = None
     #: Whether only the standard service tier can be paid for.
     standard_tier: bool = False
     #: Whether a limit relies on the cap being obeyed.

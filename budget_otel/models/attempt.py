@@ -1,29 +1,31 @@
 """One attempt at a model request: admit and hold it, say how it must change, and settle it."""
 
-import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from opentelemetry.context import Context, set_value
 from opentelemetry.trace import Span, set_span_in_context
 
 from budget_otel import gate
 from budget_otel.call import Call
-from budget_otel.models import attributes, estimate, holder, last_answer, receipts, replies, watch
+from budget_otel.models import attributes, estimate, receipts, replies, sizes, watch
 from budget_otel.models.ask import Ask, Grant
 from budget_otel.models.charge import Charge
-from budget_otel.models.holder import Holder
+from budget_otel.models.holder import Pause, Step
+from budget_otel.models.outlook import Outlook
 from budget_otel.models.request import OFFER, Request, adapter_in, offer_in
 from budget_otel.models.spend import UNKNOWN, Spend
-from budget_otel.models.worst_case import WorstCase
-from budget_otel.runs import loops, settings
+from budget_otel.models.worst_case import HELD
+from budget_otel.runs import settings
 from budget_otel.runs.context import model_accounts
+from budget_otel.runs.ending import Cause
 from budget_otel.runs.state import RunState
-from budget_otel.stores.account import Denial, refuses
+from budget_otel.stores.account import Account, Denial, refuses
 from budget_otel.telemetry import metrics, spans
 from budget_otel.values import names
 from budget_otel.values.refusals import BudgetExceeded, Mistake
@@ -54,8 +56,20 @@ def outside_any_run() -> None:
     metrics.add(metrics.active.families.unscoped)
 
 
+class Counter(Protocol):
+    """Sets the request's input to what the provider counts, if it can."""
+
+    def count(self, deadline: float | None) -> None: ...
+
+    async def count_async(self, deadline: float | None) -> None: ...
+
+
 class Attempt(Call):
     """After `start`, `grant` says how to change the request. Before `finish`, `report` gives its usage."""
+
+    counter: Counter | None = None
+    #: The shadow accounts that would have refused it.
+    _denied: Sequence[Account] = ()
 
     def __init__(
         self,
@@ -81,7 +95,8 @@ class Attempt(Call):
         self.grant, self.admitted = Grant(), False
         self._price, self._retries = price, retried is not None
         self._mixins = *mixins, adapter_in(context).mixin
-        self._holder = Holder(self.charge, ask)
+        self._outlook = Outlook(self.charge, ask, context)
+        self._holder = self._outlook.holder
         self._their_span = watch.claim_spans(context, ask.model, ask.embedding)
 
     @property
@@ -93,71 +108,90 @@ class Attempt(Call):
         return self._mixins
 
     def start(self) -> None:
-        for pause in self._admit(may_wait=gate.may_wait()):
-            time.sleep(pause)
+        with closing(self._admit(may_wait=gate.may_wait())) as steps:
+            for step in steps:
+                if step is not None:
+                    step.bell.wait(step.seconds)
+                elif self.counter is not None:
+                    self.counter.count(self.deadline())
 
     async def start_async(self) -> None:
-        step = partial(next, self._admit(may_wait=True), None)
-        while (pause := await gate.off_loop(self.run.store, step)) is not None:
-            await loops.sleep(pause)
+        with closing(self._admit(may_wait=True)) as steps:
+            while (step := await gate.off_loop(self.run.store, partial(next, steps, False))) is not False:
+                if isinstance(step, Pause):
+                    await step.bell.wait_async(step.seconds)
+                elif self.counter is not None:
+                    await self.counter.count_async(self.deadline())
 
-    def _admit(self, may_wait: bool) -> Iterator[float]:
-        """Admit the request or raise. It yields each pause that it needs while other holds are in the way."""
+    def _admit(self, may_wait: bool) -> Generator[Step, None, None]:
+        """Admit the request or raise."""
         request, counted = self.request, self.request.counted_in
         amounts = {"usd": self._price} if self._price else {}
         if counted is None and not self.ask.embedding:
             amounts["model_calls"] = 1
+        if (first := self._first_deadline()) and monotonic() >= first[0]:
+            self._raise_refusal([gate.overtime(first[1])])
         # A layer that has counted this request knew nothing of the budgets that were opened inside it.
         new = [] if counted is None else [each for each in self.accounts if each not in counted]
         if new and refuses(denials := gate.admit(self.run, new, {"model_calls": 1})):
             self._raise_refusal(denials)
-        wait_until = min(monotonic() + holder.MAX_WAIT, self.deadline() or inf) if may_wait else 0
-        denials, worst, standard_tier = yield from self._hold(amounts, wait_until)
+        denials = yield from self._holder.take(amounts, (self.deadline() or inf) if may_wait else 0)
         if refuses(denials):
             self._raise_refusal(denials)
-        self.admitted, self.started = True, monotonic()
         request.counted_in, request.price = self.accounts, request.price + self._price
         if counted is None:
             self.run.meter.charged(self.key)
         if self._price:
             self.run.meter.spent(self.key, (), self._price)
-        self._grant(worst, standard_tier)
+        self._outlook.admitted()
+        if self.ask.has_tools:
+            yield from self._judge()
+        self.admitted, self.started = True, monotonic()
+        self._grant()
+        self._denied = [denial.account for denial in denials]
         if denials:
             self._refuse(denials)
 
-    def _hold(
-        self, amounts: dict[str, int], wait_until: float
-    ) -> Generator[float, None, tuple[Sequence[Denial], WorstCase | None, bool]]:
-        """Hold a tier that no reply has shown at the dearest. Failing that, ask for the standard one."""
-        unknown_tier = self.ask.open_tier and replies.last_to(self.ask.model) is None
-        worst_case = partial(WorstCase.of, self.ask, self.accounts, paid=self.charge.paid)
-        worst = worst_case(any_tier=unknown_tier)
-        denials = yield from self._holder.take(amounts, worst, wait_until)
-        if not (unknown_tier and refuses(denials) and denials[0].counter == "usd"):
-            return denials, worst, False
-        worst = worst_case(any_tier=False)
-        return (yield from self._holder.take(amounts, worst, wait_until)), worst, True
+    def _judge(self) -> Generator[Step, None, None]:
+        """Decide whether the request must be answered without tools."""
+        request, outlook = self.request, self._outlook
+        stop = None if request.judged else outlook.told_to_stop()
+        request.judged, request.last = True, request.last or stop or self._holder.trimmed_by
+        if request.last is None and self.ask.may_call_tools:
+            cause = outlook.runs_out()
+            if cause is not None and cause.counter in HELD and (yield from self._holder.count()):
+                outlook.admitted()
+                cause = outlook.runs_out()
+            request.last = cause
 
-    def _grant(self, worst: WorstCase | None, standard_tier: bool) -> None:
-        request, ask = self.request, self.ask
-        if ask.has_tools and request.last is None:
-            request.last = last_answer.is_due(self.run, self.accounts, worst, self._holder.useful)
+    def _grant(self) -> None:
+        holder, ask = self._holder, self.ask
+        last = self.request.last if ask.may_call_tools else None
+        if last is not None:
+            self._outlook.ends()
+            if last.counter == "seconds" and last.account.deadline is not None and ask.can_clamp:
+                holder.lower(max(holder.useful, self._outlook.in_time(last.account)), last)
         enforcing = [account for account in self.accounts if not account.shadow]
         self.grant = grant = Grant(
-            cap=self._holder.clamp,
-            tools_off=bool(request.last and ask.may_call_tools),
+            cap=holder.clamp,
+            tools_off=last is not None,
             one_tool_at_a_time=ask.has_tools and not all(each.policy.parallel_tools for each in enforcing),
-            standard_tier=standard_tier,
-            held=worst is not None and worst.bounds_output(enforcing),
+            keep=holder.keep,
+            standard_tier=holder.standard_tier,
+            held=holder.worst is not None and holder.worst.bounds_output(enforcing),
             enforced=bool(enforcing),
         )
         marks = {"budget.output_cap": grant.cap, "budget.last_answer": grant.tools_off}
         # A retry's span is not another call.
         self._trace({name: v for name, v in marks.items() if v}, None if self._retries else "charged")
-        if grant.tools_off:
-            gate.cut_short(self.run)
-            spans.exemplar(self.span)  # The run is cut short, so its trace is worth keeping too.
+        self._cut(holder.trimmed_by, "trimmed")
+        self._cut(last, "last_answer")
         self.context = set_value(OFFER, None, self.context)
+
+    def _cut(self, cause: Cause | None, reason: str) -> None:
+        if cause is not None and reason not in self.request.cuts:
+            self.request.cuts += (reason,)
+            gate.cut(self.run, cause, reason, self.span)
 
     def _raise_refusal(self, denials: Sequence[Denial]) -> NoReturn:
         self._trace({}, "refused")
@@ -208,7 +242,13 @@ class Attempt(Call):
         if not has_output:
             guess = estimate.output_of(received(), monotonic() - self.started, ask.reasons)
             output = max(output, min(guess, self.longest_output()))
-        return replace(spend, input=spend.input or ask.input.tokens, output=output, steps=()), False
+        if not spend.input:
+            size = ask.input
+            written = size.tokens - size.cached if size.cache else 0
+            spend = replace(spend, input=size.tokens, cache_read=size.cached, cache_write=written)
+            if size.cache == "1h":
+                spend.special = {**spend.special, "cache_write_1h_tokens": written}
+        return replace(spend, output=output, steps=()), False
 
     def report(self, spend: Spend | None, *, metered: bool = True) -> None:
         """Charge the usage, or with `None` nothing, and release the hold. Only the first report counts."""
@@ -219,18 +259,32 @@ class Attempt(Call):
         receipts.keep(self.run, receipts.GATE, ask.model, spend or Spend(), cost)
         if spend is None:
             return
-        if spend.id:
-            size = next((step for step in reversed(spend.steps) if step.model is None), spend)
-            estimate.remember(spend.id, estimate.Thread(size.input + size.output, ask.has_tools))
+        if metered and not ask.unseen:
+            sizes.remember(ask.input, spend, ask.has_tools)
         if metered and not self.grant.standard_tier:
             replies.note(ask.model, spend)
         if cap is not None and (spend.truncated or (metered and spend.output >= cap * ask.replies)):
-            gate.cut_short(self.run)
+            self._cut(self._holder.clamped_by, "truncated")
+        if self.admitted and not ask.unseen:
+            self._review(spend)
         if self.span is not None:
             usage = attributes.of_reply(spend) if self.own_span or self.span is self.request.span else {}
             spans.annotate(self.span, usage | {"budget.cost.usd": plain("usd", cost + self.request.price)})
 
+    def _review(self, spend: Spend) -> None:
+        for cause, reason in self._outlook.review(spend):
+            account, counter = cause
+            if account in self._denied:
+                continue
+            if reason == "refused":
+                self._refuse([Denial(account, counter, account.limits[counter], account.tally.used[counter])])
+            else:
+                gate.cut(self.run, cause, reason, self.span)
+        self._outlook.replied(spend, monotonic() - self.started, self.grant.tools_off)
+
     def finish(self, error: BaseException | None, result: object = None) -> None:
+        if error is not None and not isinstance(error, GeneratorExit):
+            self._outlook.ends()
         if self.admitted:
             if self.charge.is_open:
                 timed_out = self.refusal is not None and not self.refusal.shadow

@@ -10,13 +10,13 @@ from functools import lru_cache, partial
 from time import monotonic
 
 from budget_otel import gate
-from budget_otel.models import prices
+from budget_otel.models import lines, prices
 from budget_otel.models.spend import UNKNOWN, Model, Spend
 from budget_otel.runs import alarms
 from budget_otel.runs.state import RunState
 from budget_otel.stores.account import Account, Hold
 from budget_otel.values import names
-from budget_otel.values.usage import Amounts
+from budget_otel.values.usage import ESTIMATED, Amounts
 
 #: Seconds for which a reply may go unread once its run has closed, before its hold is given back.
 ABANDONED_AFTER = 2.0
@@ -42,6 +42,7 @@ class Charge:
         self._progress: Callable[[], int | None] = int
         self._alarm: alarms.Alarm | None = None
         self._posted: Amounts = {}
+        self._seen: int | None = 0
         self._metered = True
         self._unsettled = [True]
         self._settled = False
@@ -51,6 +52,16 @@ class Charge:
     @property
     def is_open(self) -> bool:
         return bool(self._unsettled)
+
+    def holds(self, amounts: Amounts) -> None:
+        self.held = amounts
+        if amounts:
+            _holding.add(self)
+
+    def is_working(self) -> bool:
+        """Whether it is waiting for the provider, or its reply has been read since this was last asked."""
+        seen, self._seen = self._seen, self._progress()
+        return self._so_far is None or self._seen is None or self._seen != seen
 
     def outlast(self, so_far: Callable[[], Spend], progress: Callable[[], int | None] = int) -> None:
         """The usage may come after the run has closed. `so_far` then gives what to charge meanwhile.
@@ -93,6 +104,7 @@ class Charge:
         if self._alarm is not None:
             self._alarm.cancel()
         self.run.unfinished.discard(self)
+        _holding.discard(self)
         amounts = self._amounts(spend or Spend(), metered)
         self._post(amounts, _Stage.SETTLED)
         if spend is not None:
@@ -116,6 +128,7 @@ class Charge:
             "output_tokens": spend.output,
             "tokens": tokens,
             "usd": cost or 0,
+            ESTIMATED: 0 if metered else cost or 0,
         }
 
     def _post(self, total: Amounts, stage: _Stage) -> None:
@@ -137,7 +150,23 @@ class Charge:
             {name: max(0, n - due[name]) for name, n in held.items()} if stage is _Stage.READING else {}
         )
         if held or any(due.values()):
-            gate.settle(self.run, self.accounts, due, Hold(self.hold_id, self.held, {}) if held else None)
+            hold = Hold(self.hold_id, self.held, {}) if held else None
+            gate.settle(self.run, self.accounts, due, hold, partial(lines.released, self.accounts))
+
+
+_holding: set[Charge] = set()
+
+
+def is_any_working(account: Account) -> bool:
+    """Whether a request of this process that has a hold on the account is making progress."""
+    holders = [
+        each for each in _holding.copy() if each.held and any(a.key == account.key for a in each.accounts)
+    ]
+    return sum(each.is_working() for each in holders) > 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_holding.clear)
 
 
 @lru_cache(maxsize=256)

@@ -6,8 +6,6 @@ import string
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from budget_otel.values.recent import Recent
-
 IMAGE = 5_000
 PDF_PAGE = 4_000
 #: For what the request only points to: a file, or a conversation that this process has not seen.
@@ -22,7 +20,6 @@ HIDDEN_REASONING = 4_096
 
 _SAMPLE = 8_192
 _MAX_NODES = 2_000_000
-_MAX_THREADS = 20_000
 
 # Twelfths of a token for each byte: prose packs well; digits, capitals and other scripts may not pack at all.
 _WEIGHTS = bytes(
@@ -36,6 +33,7 @@ _SEALED = {"signature", "encrypted_content", "thoughtSignature", "thought_signat
 #: Some formats put an attachment under a key of its own, and give it no `type`.
 _ATTACHED = {"inlineData", "inline_data", "fileData", "file_data", "image", "document", "video", "audio"}
 _NOT_TEXT = _SEALED | _ATTACHED
+_MARKUP = {"text", "input_text", "message", "user", "ephemeral", "default", "5m", "1h"}
 _PAGE = re.compile(rb"/Type\s*/Page\b")
 
 
@@ -43,6 +41,8 @@ class Input(NamedTuple):
     tokens: int
     #: The dearest cache write that the request asks for: "", "5m" or "1h".
     cache: str = ""
+    #: The same for the same content, wherever its cache marks are, and as a string or as a block of text.
+    digest: int = 0
 
 
 def text_tokens(text: str) -> int:
@@ -72,6 +72,7 @@ def output_of(received: int, seconds: float, reasons: bool) -> int:
 def input_of(body: Any, model: str = "") -> Input:
     """The size of a request, given as JSON-like data."""
     texts: list[str] = []
+    others: list[object] = []
     tokens, cache, nodes = 0, "", [body]
     for count, node in enumerate(nodes):
         if isinstance(node, str):
@@ -80,9 +81,11 @@ def input_of(body: Any, model: str = "") -> Input:
             kind = node.get("type")
             if isinstance(kind, str) and kind in _MEDIA and (media := _media(kind, node, model)):
                 tokens += media
+                others.append(hash(str(node)))
             elif not _NOT_TEXT.isdisjoint(node):
                 sizes = {key: _opaque(key, node[key], model) for key in _NOT_TEXT.intersection(node)}
                 tokens += sum(sizes.values())
+                others += [hash(str(node[key])) for key in sorted(sizes) if sizes[key]]
                 nodes += [value for key, value in node.items() if not sizes.get(key)]
             else:
                 tokens += 2 + 2 * len(node)
@@ -95,9 +98,11 @@ def input_of(body: Any, model: str = "") -> Input:
             nodes += node
         elif isinstance(node, int | float):
             tokens += 3
+            others.append(node)
         if count > _MAX_NODES:  # A wrapped function's arguments may contain themselves.
             break
-    return Input(tokens + text_tokens(" ".join(texts)), cache)
+    digest = hash((*[each for each in texts if each not in _MARKUP], *others))
+    return Input(tokens + text_tokens(" ".join(texts)), cache, digest)
 
 
 def _opaque(key: str, value: Any, model: str) -> int:
@@ -134,21 +139,3 @@ def _media(kind: str, block: dict[str, Any], model: str) -> int:
         if pages := len(_PAGE.findall(content)):
             return pages * PDF_PAGE
     return PDF_PAGE + len(data) // 8
-
-
-class Thread(NamedTuple):
-    """A conversation that the provider holds, as of one of its responses."""
-
-    tokens: int
-    has_tools: bool
-
-
-_threads: Recent[str, Thread] = Recent(_MAX_THREADS)
-
-
-def remember(response_id: str, thread: Thread) -> None:
-    _threads.put(response_id, thread)
-
-
-def recall(response_id: str) -> Thread:
-    return _threads.get(response_id) or Thread(UNSEEN, True)

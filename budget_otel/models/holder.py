@@ -1,71 +1,226 @@
-"""Takes a request's hold: lowers its cap, waits for other holds, or finds that it cannot be paid for."""
+"""Takes a request's hold: has it counted, lowers its cap, trims it, waits, or finds it too dear."""
 
-import random
-from collections.abc import Generator, Sequence
+from bisect import bisect_left
+from collections.abc import Generator, Mapping, Sequence
 from contextvars import ContextVar
 from time import monotonic
+from typing import NamedTuple, TypeAlias
 
 from budget_otel import gate
+from budget_otel.models import lines, replies
 from budget_otel.models.ask import USEFUL_REPLY, Ask
-from budget_otel.models.charge import Charge
-from budget_otel.models.worst_case import HELD, WorstCase
-from budget_otel.stores.account import Account, Denial, Hold, refuses
+from budget_otel.models.charge import Charge, is_any_working
+from budget_otel.models.sizes import Size
+from budget_otel.models.worst_case import HELD, WorstCase, is_free
+from budget_otel.runs.ending import Answer, Cause, set_aside
+from budget_otel.runs.loops import Bell
+from budget_otel.stores.account import BUSY, Account, Denial, Hold, refuses
 from budget_otel.values.usage import Amounts
 
-MAX_WAIT = 30.0
+#: Seconds for which requests wait while no holder makes progress.
+MAX_STALL = 30.0
+#: The least output that a request's share of the budget, or a trimmed request, is left with if possible.
+_FULL_REPLY = 1_024
+#: The first in line asks again at these intervals, since another process's holds ring no bell here.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 #: The requests of this task or thread that may still have a hold.
 _begun_here: ContextVar[tuple[Charge, ...]] = ContextVar("budget_otel.begun_here", default=())
 
 
+class Pause(NamedTuple):
+    bell: Bell
+    seconds: float
+
+
+#: What admission needs done meanwhile: a pause, or with `None` a count of the request's input.
+Step: TypeAlias = Pause | None
+
+
 class Holder:
     """Make it in the caller's own task or thread. `take` may then run in another."""
 
-    def __init__(self, charge: Charge, ask: Ask) -> None:
-        self._callers = [each for each in _begun_here.get() if each.held]
-        _begun_here.set((*self._callers, charge))
-        self._charge = charge
+    worst: WorstCase | None = None
+    #: The limits that lowered the cap and that had tool results cut, and the characters kept of each.
+    clamped_by: Cause | None = None
+    trimmed_by: Cause | None = None
+    keep: int | None = None
+    #: Whether only the standard service tier can be paid for.
+    standard_tier = False
+    _line: lines.Line | None = None
+
+    def __init__(self, charge: Charge, ask: Ask, callers: Sequence[Answer]) -> None:
+        self._unfinished = [each for each in _begun_here.get() if each.held]
+        _begun_here.set((*self._unfinished, charge))
+        self._charge, self._ask, self._callers = charge, ask, callers
         self._asked, self._highest = ask.reply_bounds()
-        self._cap = self._asked
-        self.useful = min(max(USEFUL_REPLY, ask.lowest_cap), self._asked) if ask.can_clamp else self._asked
+        self.cap = self.useful = self._asked
+        self._any_tier = ask.open_tier and replies.last_to(ask.model) is None
+        self._may_count, self._pause = ask.countable, _FIRST_PAUSE
 
     @property
     def clamp(self) -> int | None:
         """The lower output cap that the request was admitted with."""
-        return self._cap if self._cap < self._asked else None
+        return self.cap if self.cap < self._asked else None
 
-    def take(
-        self, amounts: Amounts, worst: WorstCase | None, wait_until: float
-    ) -> Generator[float, None, Sequence[Denial]]:
-        """Yields each pause that it needs. Returns the gate's denials, or those that stand for them."""
-        charge, accounts, pause = self._charge, self._charge.accounts, 0.002
-        while True:
-            hold = (
-                Hold(charge.hold_id, worst.amounts(self._cap), worst.amounts(self.useful)) if worst else None
-            )
-            denials = gate.admit(charge.run, accounts, amounts, None, hold)
-            if not refuses(denials):
-                charge.held = hold.amounts if hold else {}
-                return denials
-            firm = [denial for denial in denials if denial.counter not in HELD]
-            if firm or worst is None or "usd" in amounts:
-                return firm or denials
-            room, tightest = worst.affordable(accounts, self._held_by_caller)
-            if self.useful <= self._cap <= room:  # Only holds that others will release are in the way.
-                if (left := wait_until - monotonic()) > 0:
-                    yield min(pause * random.uniform(0.5, 1), left)
-                    pause = min(pause * 2, 0.05)
-                    continue
-                room, tightest = worst.affordable(accounts, _held_by_all)
-            if room < self.useful:
-                return [tightest] if tightest else denials
-            if room < self._cap:
-                self._cap = int(min(room, self._highest))
+    def price(self, size: Size, *, warm: bool = False) -> WorstCase:
+        any_tier = self._any_tier and not self.standard_tier
+        charge = self._charge
+        return WorstCase.of(self._ask, size, charge.accounts, paid=charge.paid, any_tier=any_tier, warm=warm)
 
-    def _held_by_caller(self, account: Account, counter: str) -> int:
-        """Waiting for these holds would deadlock."""
-        return sum(each.held.get(counter, 0) for each in self._callers if account in each.accounts)
+    def count(self) -> Generator[Step, None, bool]:
+        """Have the provider count the input, once. Returns whether that told anything new."""
+        if not self._may_count or self.keep is not None or not self._ask.input.guessed:
+            return False
+        self._may_count = False
+        yield None
+        self._reprice()
+        return not self._ask.input.guessed
 
+    def _reprice(self) -> None:
+        ask, accounts = self._ask, self._charge.accounts
+        if ask.can_clamp:
+            self.useful = USEFUL_REPLY if ask.unseen else ask.useful_reply()
+        if not any(counter in account.limits for account in accounts for counter in HELD):
+            return
+        self.worst = self.price(Size(0) if ask.unseen else ask.input)
+        if ask.can_clamp and not ask.unseen:
+            # A limit that could never pay for so long a reply is still good for a shorter one.
+            small = [a.limits.get("output_tokens", USEFUL_REPLY) for a in accounts if not a.shadow]
+            least = max(min([USEFUL_REPLY, *small]), ask.lowest_cap, 1)
+            whole, _ = self.worst.affordable(accounts, lambda account, name: -account.tally.used[name])
+            self.useful = int(min(self.useful, max(least, whole / 2)))
 
-def _held_by_all(account: Account, counter: str) -> int:
-    return account.tally.held.get(counter, 0)
+    def take(self, amounts: Amounts, wait_until: float) -> Generator[Step, None, Sequence[Denial]]:
+        """Returns the gate's denials, or those that stand for them."""
+        charge, bell = self._charge, Bell()
+        self._reprice()
+        # Those ahead may be waiting for this caller's own holds.
+        ahead = wait_until and self.worst and not self._unfinished and not self._ask.unseen
+        if ahead and (account := lines.waiting_on(charge.accounts)):
+            self._line = lines.join(account, bell)
+        try:
+            while True:
+                while self._line and self._line.first is not bell and (left := wait_until - monotonic()) > 0:
+                    yield Pause(bell, min(left, MAX_STALL))
+                self._take_share()
+                hold = self._hold()
+                denials = gate.admit(charge.run, charge.accounts, amounts, None, hold, self._limits())
+                if not refuses(denials):
+                    charge.holds(hold.amounts if hold else {})
+                    return denials
+                firm = [denial for denial in denials if denial.counter not in HELD]
+                if firm or self.worst is None or "usd" in amounts:
+                    return firm or denials
+                room, tightest = self.worst.affordable(charge.accounts, self._out_of_reach)
+                if tightest and room < self.cap:
+                    denial = yield from self._make_fit(room, tightest)
+                else:
+                    denial = yield from self._wait(denials[0], bell, wait_until)
+                if denial is not None:
+                    return [denial]
+        finally:
+            if self._line is not None:
+                lines.leave(self._line, bell)
+
+    def _hold(self) -> Hold | None:
+        if self.worst is None:
+            return None
+        # A shadow budget asks for no count, so it refuses by what is sure, and reports the rest afterwards.
+        least = self.price(self._sure()) if self._may_count else self.worst
+        return Hold(self._charge.hold_id, self.worst.amounts(self.cap), least.amounts(self.useful))
+
+    def _sure(self) -> Size:
+        size = self._ask.input
+        return size._replace(tokens=size.tokens - size.guessed)
+
+    def _limits(self) -> Mapping[Account, Amounts]:
+        """Each account's limits for this request, where they are not its own."""
+        accounts = self._charge.accounts
+        limits = gate.limits_beside(self._callers, accounts, (*HELD, "model_calls"))
+        if self.worst is not None and is_free(self._ask):
+            for account in accounts:
+                limits[account] = {
+                    name: n for name, n in limits.get(account, account.limits).items() if name != "usd"
+                }
+        return limits
+
+    def _make_fit(self, room: float, tightest: Denial) -> Generator[Step, None, Denial | None]:
+        """What is left does not pay for the request as it is. Returns the denial if nothing helps."""
+        cause = Cause(tightest.account, tightest.counter)
+        if self._may_count:
+            at_best = self._room_for(self._sure())
+            matters = min(at_best, self._highest) > 1.1 * room or room < self.useful <= at_best
+            if matters and (yield from self.count()):
+                return None
+        if room >= self.useful:
+            self.lower(room, cause)
+        elif self._any_tier and not self.standard_tier and cause.counter == "usd":
+            self.standard_tier = True
+            self._reprice()
+        elif not self._trim(cause):
+            yield from self.count()  # So that the error names the true need.
+            assert self.worst is not None
+            needed = self.worst.amounts(self.useful)[cause.counter] + self._out_of_reach(*cause)
+            return tightest._replace(needed=int(tightest.used) + needed)
+        return None
+
+    def _room_for(self, size: Size) -> float:
+        return self.price(size).affordable(self._charge.accounts, self._out_of_reach)[0]
+
+    def lower(self, cap: float, cause: Cause) -> None:
+        if cap < self.cap:
+            self.cap, self.clamped_by = int(min(cap, self._highest)), cause
+
+    def _trim(self, cause: Cause) -> bool:
+        """Keep as much of the newest tool results as can be paid for, if the rest of the request can be."""
+        ask = self._ask
+        longest = ask.longest_result() if self.keep is None else self.keep
+        if not longest or (room := self._room_for(ask.measure(0))) < self.useful:
+            return False
+        reply = max(self.useful, min(_FULL_REPLY, self._asked, room / 2))
+        too_long = bisect_left(
+            range(longest), True, key=lambda keep: self._room_for(ask.measure(keep)) < reply
+        )
+        self.keep, self.trimmed_by = max(0, too_long - 1), cause
+        ask.input = ask.measure(self.keep)
+        self._reprice()
+        return True
+
+    def _take_share(self) -> None:
+        """Requests with no cap of their own divide the budget, so that they need not go one at a time."""
+        if self._line and self.worst and self._ask.cap is None and self._ask.can_clamp:
+            accounts = self._charge.accounts
+            share, tightest = self.worst.affordable(accounts, self._out_of_reach, among=self._line.longest)
+            if tightest:
+                self.lower(max(share, self.useful + _FULL_REPLY), Cause(tightest.account, tightest.counter))
+
+    def _wait(self, denial: Denial, bell: Bell, until: float) -> Generator[Step, None, Denial | None]:
+        """Only holds that others will release are in the way. Returns the denial when time is up."""
+        assert self.worst is not None
+        account, now = denial.account, monotonic()
+        if until > now:
+            line = self._line = self._line or lines.join(account, bell)
+            if line.saw(account.tally.used.copy()) or (
+                now > line.moved + MAX_STALL and is_any_working(account)
+            ):
+                line.moved = now
+            if now <= line.moved + MAX_STALL:
+                yield Pause(bell, min(self._pause, until - now))
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+                if monotonic() < until:
+                    return None
+                return denial._replace(reason=BUSY)
+        free, _ = self.worst.affordable(self._charge.accounts, self._not_free)
+        if not self.useful <= free < self.cap:
+            return denial._replace(reason=BUSY)
+        self.lower(free, Cause(account, denial.counter))
+        return None
+
+    def _out_of_reach(self, account: Account, counter: str) -> int:
+        """The callers' answers, and the holds that it would be a deadlock to wait for."""
+        held = sum(each.held.get(counter, 0) for each in self._unfinished if account in each.accounts)
+        return held + set_aside(self._callers, account, counter)
+
+    def _not_free(self, account: Account, counter: str) -> int:
+        return account.tally.held.get(counter, 0) + set_aside(self._callers, account, counter)

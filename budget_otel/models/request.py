@@ -7,6 +7,7 @@ from typing import NamedTuple
 from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span
 
+from budget_otel.runs.ending import Cause
 from budget_otel.stores.account import Account
 
 OFFER = create_key("budget_otel.offer")
@@ -21,8 +22,11 @@ class Request:
     name: str
     #: The accounts that have counted it as a call.
     counted_in: Sequence[Account] | None = None
-    #: Whether it must be answered without tools, once that has been decided.
-    last: bool | None = None
+    #: Whether it has been decided if it must be answered without tools, and if it must, why.
+    judged: bool = False
+    last: Cause | None = None
+    #: The reasons for which a cut has been recorded.
+    cuts: tuple[str, ...] = ()
     #: The fixed price that a wrapper charged for it.
     price: int = 0
     #: The span of the layer that offered it.

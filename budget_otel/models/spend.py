@@ -50,6 +50,8 @@ class Spend:
     model: str | None = None
     variant: Variant = ()
     truncated: bool = False
+    #: Whether it asks the caller to run tools, if that is known.
+    calls_tools: bool | None = None
     #: Whether the response says that it wrote nothing, as against not saying.
     silent: bool = False
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from budget_otel.models import prices, replies
 from budget_otel.models.ask import Ask
 from budget_otel.models.prices import MILLION
+from budget_otel.models.sizes import Size
 from budget_otel.models.spend import Model
 from budget_otel.stores.account import Account, Denial
 from budget_otel.values.refusals import Mistake
@@ -28,29 +29,32 @@ class WorstCase:
         }
 
     @classmethod
-    def of(cls, ask: Ask, accounts: Sequence[Account], *, paid: bool, any_tier: bool) -> "WorstCase | None":
-        """`None` if no limit needs one. A request that is `paid` has had a fixed price charged for it."""
-        if not any(counter in account.limits for account in accounts for counter in HELD):
-            return None
+    def of(
+        cls, ask: Ask, size: Size, accounts: Sequence[Account], *, paid: bool, any_tier: bool, warm: bool
+    ) -> "WorstCase":
+        """A request that is `paid` has had a fixed price charged for it. A `warm` one hits its cache."""
         if ask.unseen:
-            return cls(1, 0, 0 if paid else MILLION, 0, output=1)
+            return cls(1, 0, 0 if paid or is_free(ask) else MILLION, 0, output=1)
         priced = [account for account in accounts if "usd" in account.limits]
         # Of a model with no name, a layer further in may know the price.
-        costs = _dearest(ask, priced, any_tier) if priced and not paid and ask.model != Model() else (0, 0)
-        return cls(ask.input.tokens * ask.readings, ask.replies, *costs)
+        unpriced = paid or ask.model == Model() or not (priced or prices.rates(ask.model, 0))
+        costs = (
+            (0, 0) if unpriced else _dearest(ask, size if warm else size._replace(cached=0), priced, any_tier)
+        )
+        return cls(size.tokens * ask.readings, ask.replies, *costs)
 
     def amounts(self, cap: int) -> Amounts:
         return {name: -(-(fixed + each * cap) // MILLION) for name, (fixed, each) in self._lines.items()}
 
     def affordable(
-        self, accounts: Sequence[Account], set_aside: Callable[[Account, str], int]
+        self, accounts: Sequence[Account], set_aside: Callable[[Account, str], int], among: int = 1
     ) -> tuple[float, Denial | None]:
         """The highest cap that what is left pays for, and the limit that sets it. It may be negative."""
         best: tuple[float, Denial | None] = math.inf, None
         for account, counter in _enforced(accounts):
             tally, (fixed, each) = account.tally, self._lines[counter]
             left = account.limits[counter] - tally.used[counter] - set_aside(account, counter)
-            room = left * MILLION - fixed
+            room = left * MILLION // among - fixed if fixed or each else 0
             cap = -1 if room < 0 else room // each if each else math.inf
             if cap < best[0]:
                 best = cap, Denial(account, counter, account.limits[counter], tally.used[counter])
@@ -59,14 +63,15 @@ class WorstCase:
     def bounds_output(self, accounts: Sequence[Account]) -> bool:
         return any(self._lines[counter][1] for _, counter in _enforced(accounts))
 
-    def leaves_room_for_another(self, accounts: Sequence[Account], useful: int) -> bool:
-        least = self.amounts(useful)
-        return all(a.limits[name] - a.tally.used[name] >= 2 * least[name] for a, name in _enforced(accounts))
+
+def is_free(ask: Ask) -> bool:
+    rates = [prices.rates(model, 0) for model in (ask.model, *ask.fallbacks)]
+    return not ask.fees and all(each is not None and not any(each) for each in rates)
 
 
-def _dearest(ask: Ask, priced: Sequence[Account], any_tier: bool) -> tuple[int, int]:
+def _dearest(ask: Ask, size: Size, priced: Sequence[Account], any_tier: bool) -> tuple[int, int]:
     """The cost of the input and the rate of the output, by whichever model or tier may answer."""
-    (tokens, cache), last = ask.input, replies.last_to(ask.model)
+    tokens, cache, last = size.tokens, size.cache, replies.last_to(ask.model)
     models = [ask.model, *ask.fallbacks]
     if last is not None and prices.rates(last.model, tokens):
         # A deployment's own name may have no price, though the model behind it has.
@@ -76,15 +81,13 @@ def _dearest(ask: Ask, priced: Sequence[Account], any_tier: bool) -> tuple[int, 
     input_cost = output_rate = 0
     for model in models:
         rates = prices.rates(model, tokens) or _assumed(model, priced)
-        may_write = cache or not (
-            "claude" in model.name or model.provider == "anthropic"
-        )  # Other models cache unasked.
+        # Other models cache unasked.
+        may_write = cache or not ("claude" in model.name or model.provider == "anthropic")
         written = rates.cache_write_1h if cache == "1h" else rates.cache_write if may_write else 0
         inward = max(rates.input, written, rates.input_audio if "input_audio" in ask.modalities else 0)
         outward = [getattr(rates, name) for name in ask.modalities if name.startswith("output")]
-        input_cost = max(
-            input_cost, tokens * ask.readings * inward + rates.request + rates.fees_for(ask.fees)
-        )
+        reading = (tokens - size.cached) * inward + size.cached * min(rates.cache_read, inward)
+        input_cost = max(input_cost, reading * ask.readings + rates.request + rates.fees_for(ask.fees))
         output_rate = max(output_rate, rates.output, *outward)
     if last is not None and last.markup > 1:
         return math.ceil(input_cost * last.markup) + last.fee * MILLION, math.ceil(output_rate * last.markup)

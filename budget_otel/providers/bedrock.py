@@ -8,6 +8,7 @@ from budget_otel.models.ask import Ask, Grant
 from budget_otel.models.spend import Spend, Variant, number
 from budget_otel.providers import claude, hosts
 from budget_otel.providers.dialect import Dialect, Json, Target, nonzero, obj, objs, text
+from budget_otel.providers.results import Results
 
 _EXTRA = "additionalModelRequestFields"
 _THINKING = ("thinking", "reasoning_config")
@@ -26,6 +27,8 @@ class Converse(Dialect):
 
     path = re.compile(r"/model/.+/(converse|converse-stream|invoke|invoke-with-response-stream)/?$")
     markers = (b'"usage"', b'"stopReason"')
+    turns = "messages"
+    results = Results(lambda node: "content" if "toolUseId" in node else None, lambda text: [{"text": text}])
 
     @classmethod
     def speaks(cls, target: Target, body: Json) -> bool:
@@ -48,6 +51,7 @@ class Converse(Dialect):
             cap=max(caps) or None,
             can_clamp="promptVariables" not in body,  # A managed prompt rejects settings in the request.
             thinks=any(obj(extra, name).get("type", "disabled") != "disabled" for name in _THINKING),
+            has_thinking_budget=any("budget_tokens" in obj(extra, name) for name in _THINKING),
         )
         choice = obj(body, "toolConfig", "toolChoice")
         return self._offer_tools(ask, free=not choice or "auto" in choice, must_call="any" in choice)
@@ -55,6 +59,16 @@ class Converse(Dialect):
     @property
     def _cap_field(self) -> str:
         return "max_new_tokens" if "max_new_tokens" in obj(self.body, "inferenceConfig") else "maxTokens"
+
+    def counts_at(self) -> tuple[str, str] | None:
+        return (
+            None
+            if "/invoke" in self.target.path or "promptVariables" in self.body
+            else (r"/converse[\w-]*", "/count-tokens")
+        )
+
+    def to_count(self) -> Json:
+        return {"input": {"converse": self._fields("messages", "system", "toolConfig")}}
 
     def _tools(self) -> list[str]:
         tools = objs(obj(self.body, "toolConfig").get("tools"))
@@ -147,6 +161,7 @@ class Converse(Dialect):
             nonzero(cache_write_1h_tokens=long),
             variant=_tier(obj(reply, "serviceTier").get("type")),
             truncated=reply.get("stopReason") == "max_tokens",
+            calls_tools=reply.get("stopReason") == "tool_use",
             silent=usage.get("outputTokens") == 0,
         )
 

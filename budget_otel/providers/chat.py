@@ -7,6 +7,7 @@ from budget_otel.models.spend import Spend, number
 from budget_otel.providers import hosts
 from budget_otel.providers.dialect import Json, Target, lowered, obj, objs
 from budget_otel.providers.openai_family import OpenAIDialect, name_of
+from budget_otel.providers.results import Results
 
 _OLD, _NEW = "max_tokens", "max_completion_tokens"
 #: llama.cpp's own field overrides the others.
@@ -21,7 +22,10 @@ class Chat(OpenAIDialect):
     path = re.compile(r"(/completions|/model/.+/invoke(-with-response-stream)?|:(r|streamR)awPredict)/?$")
     markers = (b'_tokens"', b'"finish_reason":"', b'"finish_reason": "', b"[DONE]")
 
-    _truncated = _finished = False
+    turns = "messages"
+    results = Results(lambda node: "content" if node.get("role") in ("tool", "function") else None)
+
+    _truncated = _finished = _calls = False
     #: The cap, if it was sent in the newer field alone.
     _new_cap = 0
 
@@ -134,6 +138,7 @@ class Chat(OpenAIDialect):
         ends = [each.get("finish_reason") for each in choices]
         self._truncated |= "length" in ends
         self._finished |= any(ends)
+        self._calls |= "tool_calls" in ends or "function_call" in ends
         self.ending = self._finished and number(self.body, "n") < 2
         if usage := obj(event, "usage") or obj(event, "x_groq", "usage"):
             self.reply = {**self.reply, **event, "usage": usage}
@@ -167,9 +172,13 @@ class Chat(OpenAIDialect):
         spend = self._usage("prompt_tokens", "completion_tokens") or Spend()
         lengths = (each.get("finish_reason") == "length" for each in objs(self.reply.get("choices")))
         spend.truncated = self._truncated or any(lengths)
-        if (
-            self._new_cap and spend.output > self._new_cap * self.ask.replies
-        ):  # It only borrows an OpenAI model's name.
+        messages = [obj(each, "message") for each in objs(self.reply.get("choices"))]
+        if self.final:
+            spend.calls_tools = self._calls or any(
+                each.get("tool_calls") or each.get("function_call") for each in messages
+            )
+        # Such a server only borrows an OpenAI model's name.
+        if self._new_cap and spend.output > self._new_cap * self.ask.replies:
             self._never_send(_NEW)
         if self._searches:
             spend.fees = {"web_searches": 1}

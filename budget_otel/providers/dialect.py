@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 from budget_otel.models import last_answer
 from budget_otel.models.ask import Ask, Grant
 from budget_otel.models.spend import UNKNOWN, Model, Spend, number
+from budget_otel.providers.results import Results
 from budget_otel.values.recent import Recent
 
 Json: TypeAlias = dict[str, Any]
@@ -19,6 +20,11 @@ DROP = object()
 
 _LOWER_CAPS = (8_192, 4_096, 2_048, 1_024)
 _ABOUT_THE_CAP = re.compile(r"max(imum)?.{0,24}(tokens|len)|context (length|size|window)", re.IGNORECASE)
+#: Settings that the model does not read, and that may differ between the turns of one conversation.
+_NOT_READ = {
+    *("thread", "previous_response_id", "stream", "stream_options", "metadata", "user", "tool_choice"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "temperature"),
+}
 _SPARE = ("stream_options", "parallel_tool_calls")
 #: The optional fields that each server has rejected.
 _rejected: Recent[Model, frozenset[str]] = Recent(2_000)
@@ -83,6 +89,9 @@ class Dialect:
 
     #: Matches the end of the path.
     path: ClassVar[re.Pattern[str]]
+    #: The field that has the conversation, and how that carries tool results.
+    turns = ""
+    results = Results(lambda _: None)
 
     def __init__(self, target: Target, body: Json) -> None:
         self.target, self.body = target, body
@@ -133,15 +142,41 @@ class Dialect:
 
     @cached_property
     def ask(self) -> Ask:
-        return self.describe()
+        ask = self.describe()
+        if self.turns:
+            ask.parts, ask.longest_result = self._parts, lambda: self.results.longest(self._turns)
+        return ask
+
+    @cached_property
+    def _turns(self) -> list[Any]:
+        """As the caller gave them."""
+        turns = self.body.get(self.turns)
+        return turns if isinstance(turns, list) else [turns]
+
+    def _parts(self, keep: int | None) -> list[Any]:
+        settings = {name: v for name, v in self.body.items() if name != self.turns and name not in _NOT_READ}
+        return [settings, *(self._turns if keep is None else self.results.cut(self._turns, keep))]
+
+    def counts_at(self) -> tuple[str, str] | None:
+        """A pattern for the end of the path, and what replaces it to reach the counting endpoint."""
+        return None
+
+    def to_count(self) -> Json:
+        """The body for that endpoint."""
+        raise NotImplementedError
+
+    def _fields(self, *names: str) -> Json:
+        return {name: self.body[name] for name in names if name in self.body}
 
     def rewritten(self, grant: Grant) -> Json | None:
         """The body to send, if it must differ."""
         self._added, self._added_cap, self.edits = [], 0, False
         if grant.cap is not None and self.ask.cap is None:
             grant = grant._replace(cap=self._cap_to_add(grant.cap))
+        if grant.keep is not None:
+            self.body = self.body | {self.turns: self.results.cut(self._turns, grant.keep)}
         changes = self.changes(grant)
-        if all(self.body.get(name, DROP) == value for name, value in changes.items()):
+        if grant.keep is None and all(self.body.get(name, DROP) == value for name, value in changes.items()):
             return None
         return {name: value for name, value in (self.body | changes).items() if value is not DROP}
 

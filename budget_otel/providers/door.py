@@ -14,8 +14,8 @@ from budget_otel.models.request import ADAPTER, adapter_in, offer_in
 from budget_otel.models.worst_case import HELD
 from budget_otel.providers import endpoints
 from budget_otel.providers.dialect import Dialect, Target
-from budget_otel.providers.exchange import Exchange, changed
-from budget_otel.providers.wire import Changed, Wire
+from budget_otel.providers.exchange import Exchange
+from budget_otel.providers.wire import Changed, Wire, changed
 from budget_otel.runs import settings
 from budget_otel.runs.context import (
     MEMBER,

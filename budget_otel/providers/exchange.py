@@ -11,10 +11,11 @@ from opentelemetry.context import Context, attach, detach
 from budget_otel.models.attempt import Attempt, status_of
 from budget_otel.models.request import Request
 from budget_otel.providers import signing
-from budget_otel.providers.dialect import Dialect, Json, encoded
+from budget_otel.providers.counting import Counter
+from budget_otel.providers.dialect import Dialect, encoded
 from budget_otel.providers.reader import Reader
 from budget_otel.providers.tee import Tee
-from budget_otel.providers.wire import Changed, Wire
+from budget_otel.providers.wire import Changed, Wire, changed
 from budget_otel.runs.state import RunState
 from budget_otel.values.refusals import BudgetExceeded
 
@@ -60,10 +61,13 @@ class Exchange:
         if self._frozen:
             ask = dialect.ask
             ask.can_clamp = ask.may_call_tools = ask.open_tier = False
+            ask.longest_result = int
+        counter = None if self._frozen else Counter(wire, dialect, headers)
         earlier = self._retried(run)
         self.attempt = Attempt(
             run, context, dialect.ask, retried=earlier.request if earlier else None, mixins=mixins
         )
+        self.attempt.counter, self._outbound = counter, context
         self._sent = _Sent(
             run.id, self.attempt.request, len(dialect.target.raw), earlier.tries + 1 if earlier else 1
         )
@@ -90,7 +94,8 @@ class Exchange:
     def send(self) -> Any:
         wire = self._wire
         with self._failing():
-            self.attempt.start()
+            with _attached(self._outbound):
+                self.attempt.start()
             with self._inside():
                 while (request := self._prepared()) is not None:
                     with self._correcting():
@@ -105,7 +110,8 @@ class Exchange:
     async def send_async(self) -> Any:
         wire, in_time = self._wire, self.attempt.in_time
         with self._failing():
-            await self.attempt.start_async()
+            with _attached(self._outbound):
+                await self.attempt.start_async()
             with self._inside():
                 while (request := self._prepared()) is not None:
                     with self._correcting():
@@ -127,14 +133,12 @@ class Exchange:
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
-        token = attach(self.attempt.context)
         try:
-            yield
+            with _attached(self.attempt.context):
+                yield
         except Exception as error:
             self.attempt.check_time(error)
             raise
-        finally:
-            detach(token)
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
@@ -202,19 +206,10 @@ class Exchange:
                 headers["retry-after-ms"] = f"{min(asked or 1, left) * 1000 + 1:.0f}"
 
 
-def changed(wire: Wire, headers: Mapping[str, str], body: Json | None = None) -> Changed:
-    """A request with these headers and this body, signed anew if its signature covers them."""
-    content = None if body is None else encoded(body)
-    if content is not None:
-        headers = {**headers, "content-length": str(len(content)), "transfer-encoding": ""}
-    signed = signing.signed_headers(wire.headers) if headers else ()
-    if signed and (content is not None or "baggage" in signed):
-        if (signer := signing.signer_of(wire.headers)) is None:
-            return Changed()
-        sent = {
-            name: value
-            for name in (*signed, "authorization")
-            if (value := headers.get(name, wire.headers.get(name)))
-        }
-        headers = {**headers, **signer.headers(sent, content or wire.body() or b"")}
-    return Changed(content, headers)
+@contextmanager
+def _attached(context: Context) -> Iterator[None]:
+    token = attach(context)
+    try:
+        yield
+    finally:
+        detach(token)

@@ -8,6 +8,7 @@ from budget_otel.models.ask import Ask, Grant
 from budget_otel.models.spend import Spend, Variant, number
 from budget_otel.providers import hosts
 from budget_otel.providers.dialect import Dialect, Json, Target, nonzero, obj, objs, text
+from budget_otel.providers.results import Results
 
 
 @cache
@@ -37,9 +38,16 @@ def _listed(value: Any) -> list[Json]:
 
 class Gemini(Dialect):
     path = re.compile(r":(g|streamG)enerateContent$")
-    markers: tuple[bytes, ...] = (b'"finishReason"', b'"blockReason"', b'"webSearchQueries"')
+    markers: tuple[bytes, ...] = (
+        b'"finishReason"',
+        b'"blockReason"',
+        b'"webSearchQueries"',
+        b'"functionCall"',
+    )
+    turns = "contents"
+    results = Results(lambda node: "response" if "name" in node else None, lambda text: {"output": text})
 
-    _truncated, _searches = False, 0
+    _truncated, _calls, _searches = False, False, 0
 
     @classmethod
     def speaks(cls, target: Target, body: Json) -> bool:
@@ -73,6 +81,18 @@ class Gemini(Dialect):
             ask, free=mode not in ("ANY", "NONE"), must_call=mode == "ANY" and not forced
         )
 
+    def counts_at(self) -> tuple[str, str] | None:
+        return "(g|streamG)enerateContent", "countTokens"
+
+    def to_count(self) -> Json:
+        if (
+            "/publishers/" in self.target.path
+        ):  # Vertex takes the parts, and Google's own API a whole request.
+            return self._fields(
+                "contents", "tools", _key(self.body, "systemInstruction"), _key(self.body, "generationConfig")
+            )
+        return {"generateContentRequest": self.body | {"model": f"models/{self.ask.model.name}"}}
+
     def _tools(self) -> list[str]:
         tools = _listed(self.body.get("tools"))
         return [
@@ -102,6 +122,8 @@ class Gemini(Dialect):
         ]
         queries = [obj(each, "groundingMetadata").get("webSearchQueries") for each in candidates]
         self._searches = max(self._searches, sum(len(each) for each in queries if isinstance(each, list)))
+        parts = [part for each in candidates for part in objs(obj(each, "content").get("parts"))]
+        self._calls |= any("functionCall" in part for part in parts)
         self._truncated |= "MAX_TOKENS" in ends
         self.reply = {**self.reply, **{name: value for name, value in event.items() if value}}
         if any(ends):
@@ -128,6 +150,7 @@ class Gemini(Dialect):
             output_image_tokens=_of_kind(usage, "candidates", "IMAGE"),
         )
         spend.id, spend.model = text(reply.get("responseId")), text(reply.get("modelVersion"))
+        spend.calls_tools = self._calls if self.final else None
         # Before Gemini 3, a grounded request is one fee however many searches it made.
         by_request = re.search(r"gemini-[12]\b", spend.model or self.target.path)
         spend.fees = nonzero(web_searches=min(self._searches, 1) if by_request else self._searches)

@@ -1,14 +1,16 @@
 """Anthropic's Messages, on its own API, on Bedrock and on Vertex."""
 
+import base64
 import re
 from functools import cached_property
 
-from budget_otel.models import estimate
+from budget_otel.models import sizes
 from budget_otel.models.ask import Ask, Grant
 from budget_otel.models.prices import REGIONAL
 from budget_otel.models.spend import Spend, Variant, number
 from budget_otel.providers import claude, hosts
 from budget_otel.providers.dialect import DROP, Dialect, Json, Target, lowered, nonzero, obj, objs, text
+from budget_otel.providers.results import Results
 from budget_otel.values.recent import Recent
 
 _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "advisor", "tool_search", "mcp_toolset")
@@ -33,6 +35,10 @@ class Messages(Dialect):
         r"(/messages|/model/.+/invoke(-with-response-stream)?|(?<!count-tokens):(r|streamR)awPredict)/?$"
     )
     markers = (b'_tokens"', b'"fallback"')
+    turns, results = (
+        "messages",
+        Results(lambda node: "content" if node.get("type") == "tool_result" else None),
+    )
 
     _left_thread = False
 
@@ -70,13 +76,31 @@ class Messages(Dialect):
             ],
             fees=nonzero(web_searches=sum(number(each, "max_uses") or 1 for each in searches)),
             thinks=thinking.get("type", "disabled") != "disabled",
+            has_thinking_budget="budget_tokens" in thinking,
         )
         choice = obj(body, "tool_choice").get("type", "auto")
         if not ask.continues:
             return self._offer_tools(ask, free=choice == "auto", must_call=choice == "any")
-        ask.has_tools = estimate.recall(ask.continues).has_tools
+        ask.has_tools = sizes.recall(ask.continues).has_tools
         ask.may_call_tools = ask.has_tools and choice in ("auto", "any")
         return ask
+
+    def counts_at(self) -> tuple[str, str] | None:
+        if self.ask.continues:  # The endpoint takes no thread.
+            return None
+        if "/invoke" in self.target.path:
+            return r"/invoke[\w-]*", "/count-tokens"
+        return (
+            (r"/[^/]+Predict", "/count-tokens:rawPredict")
+            if "Predict" in self.target.path
+            else ("/messages", "/messages/count_tokens")
+        )
+
+    def to_count(self) -> Json:
+        if "/invoke" in self.target.path:
+            return {"input": {"invokeModel": {"body": base64.b64encode(self.target.raw).decode()}}}
+        read = ("messages", "system", "tools", "tool_choice", "thinking", "output_config", "output_format")
+        return {"model": self.ask.model.name} | self._fields(*read, "mcp_servers", "anthropic_version")
 
     def _tools(self) -> list[str]:
         tools = objs(self.body.get("tools"))
@@ -210,6 +234,7 @@ class Messages(Dialect):
         # Bedrock's price goes with the id in the path, which the reply shortens.
         spend.model = None if "/invoke" in self.target.path else text(reply.get("model"))
         spend.truncated = reply.get("stop_reason") == "max_tokens"
+        spend.calls_tools = reply["stop_reason"] == "tool_use" if reply.get("stop_reason") else None
         spend.cost = hosts.reported_cost(usage, spend)
         return spend
 

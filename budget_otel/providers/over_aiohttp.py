@@ -27,7 +27,7 @@ class _Unpaced:
 class _Aiohttp(Wire):
     def __init__(self, session: Any, request: Any, method: str, str_or_url: Any, **options: Any) -> None:
         self._session, self._request, self._url, self._options = session, request, str_or_url, options
-        url = session._build_url(str_or_url)  # noqa: SLF001 - it alone knows the base URL
+        self._whole_url = url = session._build_url(str_or_url)  # noqa: SLF001 - it alone knows the base URL
         self.method, self.path = method.upper(), url.path
         self.origin = (
             f"{url.scheme}://{url.host}:{url.port}" if url.explicit_port else f"{url.scheme}://{url.host}"
@@ -71,7 +71,12 @@ class _Aiohttp(Wire):
         if changed.body is not None:
             options.update(data=changed.body, json=None)
             headers["content-type"] = self.headers.get("content-type", "application/json")
-        return self._request(self.method, self._url, **options | {"headers": headers})
+        url = (
+            type(self._whole_url)(changed.move(str(self._whole_url)), encoded=True)
+            if changed.move
+            else self._url
+        )
+        return self._request(self.method, url, **options | {"headers": headers})
 
     def status(self, response: Any) -> int:
         return int(response.status)

@@ -46,17 +46,18 @@ class _Httpx(Wire):
 
     def send(self, changed: Changed) -> Any:
         request = self._request
-        if changed.timeout is not None:  # On the caller's own request, where an SDK may change it later.
-            usual = request.extensions.get("timeout", {})
-            request.extensions["timeout"] = {
-                phase: shortened(usual.get(phase), changed.timeout) for phase in _PHASES
-            }
+        # A deadline goes on the caller's own request, where an SDK may change it later.
+        extensions = dict(request.extensions) if changed.move else request.extensions
+        if changed.timeout is not None:
+            usual = extensions.get("timeout", {})
+            extensions["timeout"] = {phase: shortened(usual.get(phase), changed.timeout) for phase in _PHASES}
         if changed.headers:
             if changed.body is None:
                 request = type(request)(request.method, request.url, stream=request.stream)
             else:
-                request = type(request)(request.method, request.url, content=changed.body)
-            request.headers, request.extensions = self._request.headers.copy(), self._request.extensions
+                url = changed.move(str(request.url)) if changed.move else request.url
+                request = type(request)(request.method, url, content=changed.body)
+            request.headers, request.extensions = self._request.headers.copy(), extensions
             apply(request.headers, changed)
         return self._send(request, **self._options | {"stream": True})
 

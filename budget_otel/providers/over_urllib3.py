@@ -108,6 +108,8 @@ class _Prepared(Wire):
         apply(request.headers, changed)
         if changed.body is not None:
             request.body = changed.body
+        if changed.move is not None:
+            request.url = changed.move(request.url)
         return request
 
     def error_body(self, response: Any) -> Any:

@@ -7,6 +7,7 @@ from budget_otel.models.ask import Ask, Grant
 from budget_otel.models.spend import Spend, number
 from budget_otel.providers.dialect import Json, Target, lowered, nonzero, obj, objs, text
 from budget_otel.providers.openai_family import OpenAIDialect, name_of
+from budget_otel.providers.results import Results
 
 #: The tools that OpenAI runs, and the fee of each.
 _HOSTED = {
@@ -18,11 +19,14 @@ _HOSTED = {
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 _USUAL_PATH = re.compile(r"(^|/v\d\w*|/openai)/responses")
 _OWN_FIELDS = {"max_output_tokens", "previous_response_id", "instructions", "tools", "stream", "reasoning"}
+_TOOL_RESULTS = ("function_call_output", "custom_tool_call_output")
 _LOWEST_CAP = 16
 
 
 class Responses(OpenAIDialect):
     path = re.compile(r"/responses(/compact)?/?$")
+    turns = "input"
+    results = Results(lambda node: "output" if node.get("type") in _TOOL_RESULTS else None)
 
     @classmethod
     def speaks(cls, target: Target, body: Json) -> bool:
@@ -63,6 +67,16 @@ class Responses(OpenAIDialect):
             return ask
         return self._offer_by(ask, body.get("tool_choice"))
 
+    def counts_at(self) -> tuple[str, str] | None:
+        uncountable = "/compact" in self.target.path or "prompt" in self.body
+        return None if uncountable else ("/responses", "/responses/input_tokens")
+
+    def to_count(self) -> Json:
+        held = ("conversation", "previous_response_id", "truncation")
+        return self._fields(
+            "model", "input", "instructions", "tools", "tool_choice", "reasoning", "text", *held
+        )
+
     @property
     def _cap_field(self) -> str:
         """llama.cpp's own field overrides the standard one."""
@@ -97,6 +111,11 @@ class Responses(OpenAIDialect):
         reply = self.reply
         spend = self._usage("input_tokens", "output_tokens") or Spend(id=text(reply.get("id")))
         spend.truncated = obj(reply, "incomplete_details").get("reason") == "max_output_tokens"
+        if self.final:
+            kinds = [str(each.get("type")) for each in objs(reply.get("output"))]
+            spend.calls_tools = any(
+                kind.endswith("_call") and not kind.startswith((*_HOSTED, "mcp")) for kind in kinds
+            )
         calls = {
             tool: [each for each in objs(reply.get("output")) if each.get("type") == f"{tool}_call"]
             for tool in _HOSTED

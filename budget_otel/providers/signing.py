@@ -17,12 +17,12 @@ class Signer(NamedTuple):
     request_type: Any
     url: str
 
-    def headers(self, sent: Mapping[str, str], body: bytes) -> dict[str, str]:
+    def headers(self, sent: Mapping[str, str], body: bytes, move: Callable[[str], str]) -> dict[str, str]:
         """The signed headers for this body, given those that are about to be sent."""
         headers = {name: sent[name] for name in signed_headers(sent) if name in sent}
         if len(headers.get("x-amz-content-sha256", "")) == 64:
             headers["x-amz-content-sha256"] = hashlib.sha256(body).hexdigest()
-        request = self.request_type(method="POST", url=self.url, data=body, headers=headers)
+        request = self.request_type(method="POST", url=move(self.url), data=body, headers=headers)
         self.add_auth(request)
         return {name.lower(): value for name, value in request.headers.items()}
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from budget_otel.providers import signing
+from budget_otel.providers.dialect import Json, encoded
 from budget_otel.providers.tee import Tee
 
 
@@ -14,6 +16,8 @@ class Changed(NamedTuple):
     headers: Mapping[str, str] = {}
     #: The seconds that are left.
     timeout: float | None = None
+    #: Gives the URL of another endpoint to send it to.
+    move: Callable[[str], str] | None = None
 
 
 class Wire:
@@ -72,3 +76,23 @@ def apply(headers: Any, changed: Changed) -> None:
 
 def shortened(timeout: float | None, left: float) -> float:
     return min(timeout or left, left)
+
+
+def changed(
+    wire: Wire, headers: Mapping[str, str], body: Json | None = None, move: Callable[[str], str] | None = None
+) -> Changed:
+    """A request with these headers and this body, signed anew if its signature covers them."""
+    content = None if body is None else encoded(body)
+    if content is not None:
+        headers = {**headers, "content-length": str(len(content)), "transfer-encoding": ""}
+    signed = signing.signed_headers(wire.headers) if headers else ()
+    if signed and (content is not None or "baggage" in signed):
+        if (signer := signing.signer_of(wire.headers)) is None:
+            return Changed()
+        sent = {
+            name: value
+            for name in (*signed, "authorization")
+            if (value := headers.get(name, wire.headers.get(name)))
+        }
+        headers = {**headers, **signer.headers(sent, content or wire.body() or b"", move or str)}
+    return Changed(content, headers, move=move)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import queue
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
@@ -30,8 +31,45 @@ def on_event_loop() -> bool:
     return _asyncio_loop() is not None or _trio() is not None
 
 
-async def sleep(seconds: float) -> None:
-    await (_trio() or asyncio).sleep(seconds)
+def _signal() -> tuple[Any, Callable[[], None]]:
+    """An event of this loop, and a function that sets it from any thread."""
+    trio = _trio()
+    event = (trio or asyncio).Event()
+    call = (
+        trio.lowlevel.current_trio_token().run_sync_soon
+        if trio
+        else asyncio.get_running_loop().call_soon_threadsafe
+    )
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            call(event.set)
+
+    return event, wake
+
+
+class Bell:
+    """Wakes one thread or task. It may be rung from anywhere, even by the garbage collector."""
+
+    def __init__(self) -> None:
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wake: Callable[[], object] = int
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+        self._wake()
+
+    def wait(self, seconds: float) -> None:
+        with suppress(queue.Empty):
+            self._rings.get(timeout=seconds)
+
+    async def wait_async(self, seconds: float) -> None:
+        event, self._wake = _signal()
+        if self._rings.empty():
+            with suppress(TimeoutError):
+                await before(monotonic() + seconds, event.wait(), TimeoutError)
+        self.wait(0)
 
 
 async def before(deadline: float, work: Awaitable[T], expired: Callable[[], Exception]) -> T:
@@ -56,24 +94,17 @@ async def before(deadline: float, work: Awaitable[T], expired: Callable[[], Exce
 async def in_thread(function: Callable[[], T]) -> T:
     """Call a function off the loop. A cancellation waits for the call, whose effect must not go unseen."""
     context, outcome = contextvars.copy_context(), list[tuple[Any, BaseException | None]]()
-    trio = _trio()
-    done = (trio or asyncio).Event()
-    wake = (
-        trio.lowlevel.current_trio_token().run_sync_soon
-        if trio
-        else asyncio.get_running_loop().call_soon_threadsafe
-    )
+    done, wake = _signal()
 
     def call() -> None:
         try:
             outcome.append((context.run(function), None))
         except BaseException as error:
             outcome.append((None, error))
-        with suppress(RuntimeError):  # The loop has closed.
-            wake(done.set)
+        wake()
 
     workers.submit(call)
-    if trio:
+    if trio := _trio():
         with trio.CancelScope(shield=True):
             await done.wait()
     else:

@@ -48,6 +48,8 @@ def close(run: RunState) -> tuple[Account, ...]:
         account.closed = now
     for unfinished in list(run.unfinished):
         unfinished.run_closed()
+    if (agent := run.ending.agent) is not None:
+        run.ending.reserve(agent, None)
     return accounts
 
 
@@ -147,11 +149,11 @@ def _report(run: RunState, accounts: Sequence[Account], error: BaseException | N
     if limited is not own:
         window = Reading(limited)
         reading.allowed = window.allowed
-    run.meter.measured(reading.used, window.shares())
+    run.meter.measured(reading.used, reading.needed, window.shares())
     for account in accounts:
         if account is not own:
             given = Reading(account)
-            metrics.active.budget(account.policy).measured(given.used, given.shares())
+            metrics.active.budget(account.policy).measured(given.used, given.needed, given.shares())
         if account.policy.per_tool:
             names.report_unknown(account.policy.name, account.policy.per_tool)
     if reading.is_blind():

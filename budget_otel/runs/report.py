@@ -19,10 +19,15 @@ _ATTRIBUTES = {counter: _keys(counter) for counter in _ORDER}
 class Reading:
     """What an account has used and what it allows, by counter."""
 
-    __slots__ = ("allowed", "used")
+    __slots__ = ("allowed", "needed", "used")
 
     def __init__(self, account: Account) -> None:
         self.used: dict[str, float] = {**account.tally.used, "seconds": account.elapsed()}
+        self.needed = self.used
+        if account.needed:
+            self.needed = self.used | {
+                name: max(n, self.used[name]) for name, n in account.needed.copy().items()
+            }
         self.allowed: dict[str, float] = {**account.limits}
         if account.policy.seconds is not None:
             self.allowed["seconds"] = account.policy.seconds

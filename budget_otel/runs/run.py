@@ -8,7 +8,7 @@ from budget_otel.runs.report import Reading
 from budget_otel.runs.state import CUT_SHORT, MAX_REFUSALS, RunState
 from budget_otel.stores import Store
 from budget_otel.stores.account import Account
-from budget_otel.values.refusals import Refusal
+from budget_otel.values.refusals import Cut, Refusal
 from budget_otel.values.usage import Remaining, Usage
 
 _views: WeakValueDictionary[int, "Run"] = WeakValueDictionary()
@@ -38,6 +38,31 @@ class Run:
         gate.read(self._state.store, (account,))
         left = None if seconds is None else max(0.0, seconds - account.elapsed())
         return Remaining.of(account.limits, account.tally.used, left)
+
+    @property
+    def available(self) -> Remaining:
+        """Like `remaining`, but the least that this run or any around it has left."""
+        gate.read(self._state.store, self._state.accounts)
+        accounts = [account for account in self._state.accounts if not account.shadow]
+        least: dict[str, int] = {}
+        for account in accounts:
+            for counter, allowed in account.limits.items():
+                left = allowed - account.tally.used.get(counter, 0)
+                least[counter] = min(left, least.get(counter, left))
+        times = [each.policy.seconds - each.elapsed() for each in accounts if each.policy.seconds is not None]
+        return Remaining.of(least, {}, max(0.0, min(times)) if times else None)
+
+    @property
+    def needed(self) -> Usage:
+        """The smallest limits under which this run, so far, would not have been cut."""
+        gate.read(self._state.store, (self._state.own,))
+        needed = Reading(self._state.own).needed
+        return Usage.of({name: int(n) for name, n in needed.items()}, needed["seconds"])
+
+    @property
+    def cuts(self) -> list[Cut]:
+        """The first 100 things that a limit changed in this run or one inside it, or in shadow would have."""
+        return self._state.cuts[:MAX_REFUSALS]
 
     @property
     def refusals(self) -> list[Refusal]:

@@ -11,11 +11,12 @@ from zlib import crc32
 from opentelemetry.context import Context, create_key
 from opentelemetry.trace import Span
 
+from budget_otel.runs.ending import Ending
 from budget_otel.stores import Store
 from budget_otel.stores.account import Account
 from budget_otel.telemetry import metrics, spans
 from budget_otel.values.limits import Policy, options_of
-from budget_otel.values.refusals import Refusal
+from budget_otel.values.refusals import Cut, Refusal
 
 RUN = create_key("budget_otel.run")
 
@@ -23,7 +24,6 @@ MAX_DEPTH = 100
 MAX_REFUSALS = 100
 #: Counters by which the processes that share a run tell each other what has happened in it.
 CUT_SHORT = "cut_short"
-TOOLS_OFF = "tools_off"
 CLOSED = "closed"
 
 #: Every run that was opened here, and that something still refers to.
@@ -33,26 +33,6 @@ alive: WeakValueDictionary[str, "RunState"] = WeakValueDictionary()
 class Unfinished(Protocol):
     def run_closed(self) -> None:
         """Charge what is known so far."""
-
-
-class Turns:
-    """Tells when a model has asked only for refused tools, two turns in a row."""
-
-    __slots__ = ("_last", "_streak", "refused")
-
-    def __init__(self) -> None:
-        self.refused = self._streak = 0
-        self._last = 0, 0
-
-    def next(self, admitted: int) -> bool:
-        """Begin a turn, given the tool calls admitted so far."""
-        last_admitted, last_refused = self._last
-        self._last = admitted, self.refused
-        if admitted == last_admitted and self.refused > last_refused:
-            self._streak += 1
-        elif admitted != last_admitted or self._streak >= 2:
-            self._streak = 0
-        return self._streak >= 2
 
 
 class RunState:
@@ -98,7 +78,8 @@ class RunState:
         self.tool_accounts: dict[str, Account] = {}
         self.counts_repeats: bool = policy.repeats is not None or any(run.counts_repeats for run in outer)
         self.refusals: list[Refusal] = []
-        self.turns = Turns()
+        self.cuts: list[Cut] = []
+        self.ending: Ending = Ending(outer[-1].ending if outer else None)
         #: The ids and names of tool calls that were charged, and then paused for a person.
         self.paused: set[tuple[str | None, str]] = set()
         self.unfinished: set[Unfinished] = set()

@@ -10,6 +10,7 @@ from budget_otel.values.usage import COUNTERS, Amounts
 
 #: Every tally has these counters, so that they can be read without a check.
 NOTHING = dict.fromkeys(COUNTERS, 0)
+BUSY = "busy"
 _PLAIN_FIELDS = ("born", "version", "began", "ends", "epoch", "past", "due")
 
 
@@ -132,6 +133,7 @@ class Account:
         "key",
         "limits",
         "marks",
+        "needed",
         "opened",
         "policy",
         "repeats",
@@ -151,8 +153,10 @@ class Account:
         self.marks = dict(policy.terms.marks)
         #: False for a budget that was given to some tools only.
         self.all_tools = all_tools
-        #: Once a tool has been refused by a limit that all tools share: the end of the window then, or 0.
-        self.tools_off: int | None = None
+        #: Once a tool has been refused by a limit that all tools share: the window's end then, and the limit.
+        self.tools_off: tuple[int, str] | None = None
+        #: By counter, the highest limit that a call in this process has needed.
+        self.needed: dict[str, float] = {}
         self.cut_short = False
         self.window = policy.terms.window
         self.opened = opened
@@ -167,6 +171,23 @@ class Account:
         return (self.closed or monotonic()) - self.opened
 
 
+class Narrowed(Account):
+    """An account as one call sees it: the same tally, under other limits."""
+
+    __slots__ = ("whole",)
+    whole: Account
+
+    def __init__(self, whole: Account, limits: Amounts) -> None:
+        for name, value in (("whole", whole), ("limits", limits), ("encoded", None)):
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.whole, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        object.__setattr__(self if name == "encoded" else self.whole, name, value)
+
+
 class Denial(NamedTuple):
     """A limit that a call does not fit."""
 
@@ -174,8 +195,10 @@ class Denial(NamedTuple):
     counter: str
     allowed: float
     used: float
-    #: Why the store failed, where `counter` is "store".
+    #: Why the store failed, where `counter` is "store". Else `BUSY`, if only holds were in the way.
     reason: str = ""
+    #: The limit under which a model request would have fitted.
+    needed: int = 0
 
 
 def refuses(denials: Sequence[Denial]) -> bool:

@@ -42,6 +42,7 @@ class Families(Collector):
         self.refusals = counter(
             "refusals", "Refusals, by the budget that refused.", "budget", "limit", "mode"
         )
+        self.cuts = counter("cuts", "What limits changed.", "budget", "limit", "reason", "mode")
         self.tokens = counter("tokens", "Tokens charged. The types are disjoint.", "budget", "model", "type")
         self.cost = counter("cost_usd", "Dollars charged.", "budget", "kind", "name")
         self.runs = counter("runs", "Runs that have closed.", "budget", "outcome")
@@ -65,20 +66,24 @@ class Families(Collector):
         self.utilization = histogram("run_utilization_ratio", "Share of a limit used.", _RATIOS, "limit")
         self.duration = histogram("call_duration_seconds", "Duration of calls.", _DURATIONS, "kind", "name")
         self._whole = list(vars(self).values())
-        # One family, but no one set of buckets suits counts, tokens, dollars and seconds.
-        self.usage = {
-            limit: histogram("run_usage", "What one run used, in the limit's unit.", buckets, "limit")
-            for limit, buckets in _USAGE_BUCKETS.items()
-        }
+        # Each is one family, but no one set of buckets suits counts, tokens, dollars and seconds.
+        self.usage, self.needed = (
+            {limit: histogram(name, text, buckets, "limit") for limit, buckets in _USAGE_BUCKETS.items()}
+            for name, text in (
+                ("run_usage", "What one run used, in the limit's unit."),
+                ("run_needed", "The least limit that would not have cut one run."),
+            )
+        )
 
     def describe(self) -> Iterator[Metric]:
-        for family in (*self._whole, self.usage["usd"]):
+        for family in (*self._whole, self.usage["usd"], self.needed["usd"]):
             yield from family.describe()
 
     def collect(self) -> Iterable[Metric]:
         for family in self._whole:
             yield from family.collect()
-        usage, *others = (metric for part in self.usage.values() for metric in part.collect())
-        for other in others:
-            usage.samples.extend(other.samples)
-        yield usage
+        for parts in (self.usage, self.needed):
+            first, *others = (metric for part in parts.values() for metric in part.collect())
+            for other in others:
+                first.samples.extend(other.samples)
+            yield first

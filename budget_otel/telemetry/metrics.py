@@ -10,11 +10,13 @@ from budget_otel.telemetry import guarded
 from budget_otel.telemetry.families import Families
 from budget_otel.values.limits import Policy
 from budget_otel.values.names import OVERFLOW
-from budget_otel.values.usage import limit_of, plain
+from budget_otel.values.refusals import Cut
+from budget_otel.values.usage import TOKEN_COUNTERS, limit_of, plain
 
 MAX_BUDGETS = 200
 MAX_NAMES_PER_BUDGET = 500
 MAX_NAMES = 5_000
+_SIZES = (*TOKEN_COUNTERS, "usd")
 
 
 class CallMeter:
@@ -46,6 +48,7 @@ class BudgetMeter:
         self._usage: dict[str, Histogram] = {}
         self._shares: dict[str, Histogram] = {}
         self._refused: dict[tuple[str, bool], Counter] = {}
+        self._cut: dict[tuple[str, str, bool], Counter] = {}
 
     def _bind(self) -> None:
         families, label = self._families, self._label
@@ -53,6 +56,7 @@ class BudgetMeter:
         self._active = families.active.labels(label)
         self._runs = {end: families.runs.labels(label, end) for end in ("completed", "cut_short", "error")}
         self._usage = {name: each.labels(label, name) for name, each in families.usage.items()}
+        self._needed = {name: each.labels(label, name) for name, each in families.needed.items()}
 
     def declare(self, policy: Policy) -> None:
         if not self._usage:
@@ -66,6 +70,8 @@ class BudgetMeter:
         for counter, allowed in limits.items():
             if allowed is not None:
                 self._refusals(limit_of(counter), policy.shadow)
+                for reason in ("refused", "last_answer", *("truncated", "trimmed") * (counter in _SIZES)):
+                    self._cuts(limit_of(counter), reason, policy.shadow)
                 if limit_of(counter) != "per_tool":
                     self._families.limit.labels(self._label, counter).set(plain(counter, allowed))
 
@@ -84,6 +90,17 @@ class BudgetMeter:
             mode = "shadow" if shadow else "enforce"
             self._refused[limit, shadow] = self._families.refusals.labels(self._label, limit, mode)
         return self._refused[limit, shadow]
+
+    def _cuts(self, limit: str, reason: str, shadow: bool) -> Counter:
+        if (key := (limit, reason, shadow)) not in self._cut:
+            self._cut[key] = self._families.cuts.labels(
+                self._label, limit, reason, "shadow" if shadow else "enforce"
+            )
+        return self._cut[key]
+
+    @guarded
+    def cut(self, cut: Cut, exemplar: dict[str, str] | None) -> None:
+        self._cuts(cut.limit, cut.reason, cut.shadow).inc(exemplar=exemplar)
 
     @guarded
     def refused(self, limit: str, shadow: bool, exemplar: dict[str, str] | None) -> None:
@@ -125,11 +142,14 @@ class BudgetMeter:
         self._runs[outcome].inc()
 
     @guarded
-    def measured(self, used: Mapping[str, float], shares: Mapping[str, float]) -> None:
-        """Record what one run used, and which share of each limit that is."""
+    def measured(
+        self, used: Mapping[str, float], needed: Mapping[str, float], shares: Mapping[str, float]
+    ) -> None:
+        """Record what one run used and needed, and which share of each limit it used."""
         for limit, series in self._usage.items():
             amount = used[limit]
             series.observe(amount and plain(limit, amount))
+            self._needed[limit].observe(needed[limit] and plain(limit, needed[limit]))
         for limit, share in shares.items():
             if limit not in self._shares:
                 self._shares[limit] = self._families.utilization.labels(self._label, limit)

@@ -12,7 +12,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, TracerProvid
 from budget_otel.telemetry import failed, guarded
 from budget_otel.telemetry.sampling import unsampled
 from budget_otel.values import names
-from budget_otel.values.refusals import Refusal
+from budget_otel.values.refusals import Cut, Refusal
 from budget_otel.values.usage import TOOL, Number, limit_of, plain
 
 SCOPE = "budget_otel"
@@ -101,6 +101,20 @@ def refused(span: Span | None, refusal: Refusal) -> None:
     )
     if not refusal.shadow:
         span.set_status(StatusCode.ERROR)
+
+
+@guarded
+def cut(span: Span | None, what: Cut) -> None:
+    if span is not None and span.is_recording():
+        span.add_event(
+            "budget.cut",
+            {
+                "budget.cut.budget": names.printable(what.budget),
+                "budget.cut.limit": what.limit,
+                "budget.cut.reason": what.reason,
+                "budget.cut.shadow": what.shadow,
+            },
+        )
 
 
 @guarded

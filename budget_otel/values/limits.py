@@ -50,6 +50,7 @@ class Policy:
     shadow: bool = False
     message: str | None = None
     window: Window | None = None
+    remind: bool = False
 
     terms: Terms = field(init=False)
 
@@ -71,7 +72,7 @@ class Policy:
             count("repeats", self.repeats)
         if self.seconds is not None:
             put("seconds", _real("seconds", self.seconds))
-        for flag in ("parallel_tools", "shadow"):
+        for flag in ("parallel_tools", "shadow", "remind"):
             if not isinstance(getattr(self, flag), bool):
                 raise TypeError(f"{flag} must be True or False, got {getattr(self, flag)!r}")
         if self.message is not None and not (isinstance(self.message, str) and self.message):

@@ -21,6 +21,17 @@ class Refusal:
     shadow: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """One entry of `run.cuts`: something that a limit changed, or with `shadow` would have."""
+
+    budget: str
+    limit: str
+    #: "refused", "last_answer", "truncated" or "trimmed".
+    reason: str
+    shadow: bool = False
+
+
 class BudgetExceeded(RuntimeError):
     """A call was refused. `str()` is written for the model: send it back as the tool's result."""
 
@@ -121,6 +132,17 @@ HAS_CLOSED = (
     " That run has closed. If this work is no part of it, give it a run of its own (with its own key, if "
     "the budget takes one), or start its worker inside `with detached():`."
 )
+
+
+def busy(budget: str, limit: str) -> str:
+    return (
+        f'Refused: the "{budget}" budget is busy. What is left of it ({limit}) is held by requests in '
+        "flight. Try again when they have finished."
+    )
+
+
+def needs(limit: str, needed: Number) -> str:
+    return f" This request needs a limit of at least {size(limit, needed)}."
 
 
 def unavailable(reason: str) -> str:

@@ -15,6 +15,8 @@ Number: TypeAlias = int | float | Decimal
 TOKEN_COUNTERS = ("input_tokens", "output_tokens", "tokens")
 COUNTERS = ("tool_calls", "model_calls", *TOKEN_COUNTERS, "usd")
 TOOL = "tool:"
+#: The part of `usd` that no provider confirmed.
+ESTIMATED = "estimated_usd"
 
 # Money is counted in whole units of 1e-10 dollars. That is fine enough for one token's price, and
 # keeps every amount below 2**53, where the doubles of a Redis script are still exact.
@@ -88,11 +90,15 @@ class Usage:
     tokens: int = 0
     usd: Decimal = Decimal("0.00")
     seconds: float = 0.0
+    #: The part of `usd` that no provider confirmed.
+    estimated_usd: Decimal = Decimal("0.00")
 
     @classmethod
     def of(cls, used: Amounts, seconds: float = 0.0) -> "Usage":
         totals, per_tool = _fields(used)
-        return cls(+Counter(per_tool), seconds=seconds, **totals)
+        return cls(
+            +Counter(per_tool), seconds=seconds, estimated_usd=dollars(used.get(ESTIMATED, 0)), **totals
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,7 +77,8 @@ class Visit:
         name = self.node.tool_info().name if self.by_model else self.node.name()
         arguments = {**{str(place): value for place, value in enumerate(args)}, **kwargs}
         hosted = kind(name, arguments, mixin=NodeInvocationError, policies=[*self._inherited, *policies])
-        return await hosted.call_async(call, args, kwargs)
+        result = await hosted.call_async(call, args, kwargs)
+        return hosted.reminded(result) if self.by_model else result
 
 
 def limiting(policies: Sequence[Policy], limits: Sequence[str]) -> list[Policy]:
