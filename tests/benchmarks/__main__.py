@@ -12,6 +12,7 @@ SECTIONS = {
     "traced": "calls",
     "process": "process",
     "overshoot": "peers",
+    "turns": "turns",
     "adapters": "adapters",
     "frameworks": "adapters",
     "stores": "stores",

@@ -63,6 +63,13 @@ class Scenarios:
         assert seen.metric("budget_calls_total", kind="tool") == 4
         assert seen.metric("budget_refusals_total") == len(seen.events("budget.refused")) == 2
 
+    def test_results_say_what_is_left_once_a_limit_warns(self, harness, model):
+        model.script = [*[wants(1)] * 3, Reply()]
+        with Budget("q", tool_calls=4, warn_at=0.5, remind=True).run():
+            assert harness.ask([make()[0]]) == ANSWER
+        assert "Budget left" not in json.dumps(model.requests[1])
+        assert "[Budget left: 1 tool call.]" in json.dumps(model.requests[3])
+
     @pytest.mark.parametrize("instrumented", [False, True])
     @pytest.mark.parametrize("budgeted_client", [False, True])
     def test_usage_equals_the_bill_and_each_call_has_one_span(

@@ -286,3 +286,13 @@ def test_injected_arguments_hide_no_repeat_without_the_adapter(model, chat):
     with Budget("q", repeats=1, shadow=True).run() as run:
         create_agent(chat, [search]).invoke(QUESTION)
     assert [refusal.limit for refusal in run.refusals] == ["repeats"]
+
+
+@pytest.mark.parametrize(("allowed", "answer"), [(0, ANSWER), (1, "found")])
+def test_a_return_direct_tool_is_not_the_answer_if_it_is_refused(model, seen, allowed, answer):
+    from langchain_core.tools import tool
+
+    model.script, chat = wants(1), ChatOpenAI(model="gpt-4o", base_url=model.url, api_key="test")
+    middleware = BudgetMiddleware(Budget("q", tool_calls=allowed))
+    agent = create_agent(chat, [tool(make()[0], return_direct=True)], middleware=[middleware])
+    assert agent.invoke(QUESTION)["messages"][-1].text == answer

@@ -147,3 +147,11 @@ def test_a_generic_model_in_the_process_is_clamped_and_charged():
     with Budget("q", output_tokens=500).run() as run:
         Runner.run_sync(budgeted(Agent("agent", model=Local[str]())), "hi")
     assert (caps, run.used.model_calls, run.used.tokens) == ([500], 1, 10)
+
+
+@pytest.mark.parametrize("behavior", ["stop_on_first_tool", {"stop_at_tool_names": ["search"]}])
+@pytest.mark.parametrize(("allowed", "answer"), [(0, ANSWER), (1, "found")])
+def test_a_tool_that_ends_the_run_does_not_if_it_is_refused(model, seen, behavior, allowed, answer):
+    model.script, chat = wants(1), agents.OpenAIChatCompletionsModel("gpt-4o", Chat(model, False).aio)
+    agent = Agent("agent", model=chat, tools=[function_tool(make()[0])], tool_use_behavior=behavior)
+    assert Runner.run_sync(budgeted(agent, Budget("q", tool_calls=allowed)), "hi").final_output == answer
