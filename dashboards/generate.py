@@ -173,8 +173,8 @@ def limits():
     columns["suggested"] = f"({usage(0.99, whole_range, times=HEADROOM, metric='needed')}) > 0"
     names = {f"Value #{letter}": name for letter, name in zip("ABCDE", columns, strict=True)}
     about = (
-        f"Use per run over the whole range. The suggestion is {HEADROOM} times p99. An enforced limit "
-        "hides the demand above it, so trust the suggestion where a budget is in shadow or seldom refuses."
+        f"Use per run over the whole range. The suggestion is {HEADROOM} times p99 of what runs needed. An "
+        "enforced limit hides the demand above it, so trust it where a budget is in shadow or seldom refuses."
     )
     queries = [prometheus.Dataquery().expr(expr).format("table").instant() for expr in columns.values()]
     yield (

@@ -92,7 +92,10 @@ class Ask:
 
     def useful_reply(self) -> int:
         """The lowest cap that leaves room for an answer, after reasoning that cannot be turned down."""
-        reasoning = max(_REASONING, self.input.output) if self.reasons and not self.has_thinking_budget else 0
+        reasoning = 0
+        if self.reasons and not self.has_thinking_budget:
+            longest = self.input.output
+            reasoning = max(longest, min(2 * longest, _REASONING)) or _REASONING
         return min(max(USEFUL_REPLY + reasoning, self.lowest_cap), self.reply_bounds()[0])
 
     def reply_bounds(self) -> tuple[int, int]:

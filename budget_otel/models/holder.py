@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Generator, Mapping, Sequence
 from contextvars import ContextVar
+from math import inf
 from time import monotonic
 from typing import NamedTuple, TypeAlias
 
@@ -12,7 +13,7 @@ from budget_otel.models.ask import USEFUL_REPLY, Ask
 from budget_otel.models.charge import Charge, is_any_working
 from budget_otel.models.sizes import Size
 from budget_otel.models.worst_case import HELD, WorstCase, is_free
-from budget_otel.runs.ending import Answer, Cause, set_aside
+from budget_otel.runs.ending import Agent, Cause, set_aside
 from budget_otel.runs.loops import Bell
 from budget_otel.stores.account import BUSY, Account, Denial, Hold, refuses
 from budget_otel.values.usage import Amounts
@@ -49,14 +50,24 @@ class Holder:
     standard_tier = False
     _line: lines.Line | None = None
 
-    def __init__(self, charge: Charge, ask: Ask, callers: Sequence[Answer]) -> None:
+    def __init__(self, charge: Charge, ask: Ask, agent: Agent) -> None:
         self._unfinished = [each for each in _begun_here.get() if each.held]
         _begun_here.set((*self._unfinished, charge))
-        self._charge, self._ask, self._callers = charge, ask, callers
+        self._charge, self._ask, self._callers = charge, ask, agent.callers
+        self._promised = agent.answer.reply if agent.answer else inf
         self._asked, self._highest = ask.reply_bounds()
         self.cap = self.useful = self._asked
         self._any_tier = ask.open_tier and replies.last_to(ask.model) is None
         self._may_count, self._pause = ask.countable, _FIRST_PAUSE
+
+    @property
+    def least(self) -> int:
+        """The lowest cap to send it with. An answer in reserve is not refused for want of more."""
+        return (
+            int(min(self.useful, max(self._promised, self._ask.lowest_cap)))
+            if self._ask.can_clamp
+            else self.useful
+        )
 
     @property
     def clamp(self) -> int | None:
@@ -89,7 +100,7 @@ class Holder:
             small = [a.limits.get("output_tokens", USEFUL_REPLY) for a in accounts if not a.shadow]
             least = max(min([USEFUL_REPLY, *small]), ask.lowest_cap, 1)
             whole, _ = self.worst.affordable(accounts, lambda account, name: -account.tally.used[name])
-            self.useful = int(min(self.useful, max(least, whole / 2)))
+            self.useful = int(min(self.useful, max(least, whole / 3)))
 
     def take(self, amounts: Amounts, wait_until: float) -> Generator[Step, None, Sequence[Denial]]:
         """Returns the gate's denials, or those that stand for them."""
@@ -127,8 +138,8 @@ class Holder:
         if self.worst is None:
             return None
         # A shadow budget asks for no count, so it refuses by what is sure, and reports the rest afterwards.
-        least = self.price(self._sure()) if self._may_count else self.worst
-        return Hold(self._charge.hold_id, self.worst.amounts(self.cap), least.amounts(self.useful))
+        sure = self.price(self._sure()) if self._may_count else self.worst
+        return Hold(self._charge.hold_id, self.worst.amounts(self.cap), sure.amounts(self.least))
 
     def _sure(self) -> Size:
         size = self._ask.input
@@ -150,10 +161,10 @@ class Holder:
         cause = Cause(tightest.account, tightest.counter)
         if self._may_count:
             at_best = self._room_for(self._sure())
-            matters = min(at_best, self._highest) > 1.1 * room or room < self.useful <= at_best
+            matters = min(at_best, self._highest) > 1.1 * room or room < self.least <= at_best
             if matters and (yield from self.count()):
                 return None
-        if room >= self.useful:
+        if room >= self.least:
             self.lower(room, cause)
         elif self._any_tier and not self.standard_tier and cause.counter == "usd":
             self.standard_tier = True
@@ -161,7 +172,7 @@ class Holder:
         elif not self._trim(cause):
             yield from self.count()  # So that the error names the true need.
             assert self.worst is not None
-            needed = self.worst.amounts(self.useful)[cause.counter] + self._out_of_reach(*cause)
+            needed = self.worst.amounts(self.least)[cause.counter] + self._out_of_reach(*cause)
             return tightest._replace(needed=int(tightest.used) + needed)
         return None
 
@@ -176,9 +187,9 @@ class Holder:
         """Keep as much of the newest tool results as can be paid for, if the rest of the request can be."""
         ask = self._ask
         longest = ask.longest_result() if self.keep is None else self.keep
-        if not longest or (room := self._room_for(ask.measure(0))) < self.useful:
+        if not longest or (room := self._room_for(ask.measure(0))) < self.least:
             return False
-        reply = max(self.useful, min(_FULL_REPLY, self._asked, room / 2))
+        reply = max(min(self.useful, room), min(_FULL_REPLY, self._asked, room / 2))
         too_long = bisect_left(
             range(longest), True, key=lambda keep: self._room_for(ask.measure(keep)) < reply
         )
@@ -212,7 +223,7 @@ class Holder:
                     return None
                 return denial._replace(reason=BUSY)
         free, _ = self.worst.affordable(self._charge.accounts, self._not_free)
-        if not self.useful <= free < self.cap:
+        if not self.least <= free < self.cap:
             return denial._replace(reason=BUSY)
         self.lower(free, Cause(account, denial.counter))
         return None

@@ -28,7 +28,7 @@ class Outlook:
         if not isinstance(within, Agent):
             within = ending.agent = ending.agent or Agent()
         self.agent: Agent = within
-        self.holder = Holder(charge, ask, within.callers)
+        self.holder = Holder(charge, ask, within)
         self._others: list[Answer] = []
         #: What each account had used when the request was admitted.
         self._before: dict[Account, dict[str, float]] = {}
@@ -42,7 +42,8 @@ class Outlook:
         }
         if self._ask.has_tools:  # Agents beside this one must see its need before it looks at theirs.
             self._run.ending.reserve(
-                agent, Answer(self._accounts, self._to_go_on(self._ask.input), self._seconds())
+                agent,
+                Answer(self._accounts, self._to_go_on(self._ask.input), self._seconds(), self.holder.useful),
             )
         self._others = self._run.ending.others_than(agent)
 
@@ -76,12 +77,12 @@ class Outlook:
         if seconds > agent.slowest_reply:
             agent.slowest_reply, agent.slowest_output = seconds, spend.output
         size = self._ask.input.counted(spend.input)
-        answer = Answer(self._accounts, self._answer(size, spend.output), self._seconds())
+        answer = Answer(self._accounts, self._answer(size, spend.output), self._seconds(), self.holder.useful)
         self._run.ending.reserve(agent, None if was_last or spend.calls_tools is False else answer)
 
     def review(self, spend: Spend) -> Iterator[tuple[Cause, str]]:
         """Note the limits that the request needed. Yields how each shadow budget would have cut it."""
-        ask, useful = self._ask, self.holder.useful
+        ask, useful = self._ask, self.holder.least
         size = ask.input.counted(spend.input) if ask.countable and ask.input.guessed else ask.input
         worst = self.holder.price(size)
         stages = {
@@ -123,7 +124,7 @@ class Outlook:
 
     def _to_go_on(self, size: Size) -> Amounts:
         """The likely cost of this request, cache included, and the worst case of a last one after it."""
-        output = min(max(size.output, self.holder.useful), self.holder.cap)
+        output = min(max(size.output, USEFUL_REPLY) if size.output else self.holder.useful, self.holder.cap)
         likely, answer = self.holder.price(size, warm=True).amounts(output), self._answer(size, output)
         return {counter: n + likely.get(counter, 0) for counter, n in answer.items()}
 

@@ -25,6 +25,8 @@ class Answer(NamedTuple):
     accounts: Sequence[Account]
     amounts: Amounts
     seconds: float
+    #: The output that `amounts` has room for.
+    reply: int
 
 
 class Agent:

@@ -164,15 +164,13 @@ class Scenarios:
         assert (seen.metric("budget_active_runs"), budget.used.tool_calls) == (0, 2)
 
     @pytest.mark.parametrize("limit", [{"tool_calls": 3}, {"model_calls": 3}])
-    def test_a_sub_agent_that_exhausts_the_root_budget_ends_the_parent(self, harness, model, limit):
+    def test_a_sub_agent_that_exhausts_the_root_budget_leaves_its_parent_an_answer(
+        self, harness, model, limit
+    ):
         model.script, (search, ran) = Reply(tools=[("helper", harness.delegation), *wants(2).tools]), make()
         with Budget("q", tokens=10**6, **limit).run() as run:
-            if "model_calls" in limit:
-                with pytest.raises(BudgetExceeded, match="3 model calls"):
-                    harness.ask([], sub_tools=[search])
-            else:
-                assert harness.ask([], sub_tools=[search]) == ANSWER
-        assert (len(ran), holds(run), run.cut_short) == (2, [], True)
+            assert harness.ask([], sub_tools=[search]) == ANSWER
+        assert (len(ran), holds(run), run.cut_short) == (0 if "model_calls" in limit else 2, [], True)
         assert run.used.model_calls == len(model.requests) == limit.get("model_calls", 5)
 
     def test_the_frameworks_retries_do_not_repeat_a_refusal(self, harness, model, seen):

@@ -10,7 +10,8 @@ from decimal import Decimal
 
 import pytest
 
-from budget_otel import Budget, BudgetExceeded, record_usage, setup, traced_budget
+from budget_otel import Budget, BudgetExceeded, gate, record_usage, setup, traced_budget
+from budget_otel.models import holder
 from budget_otel.providers.results import MARKER
 from examples.scripted_model import ANSWER, Reply
 from tests.benchmarks.turns import WAYS, workload
@@ -163,8 +164,6 @@ def test_an_async_tool_that_hangs_is_cancelled_in_time_for_an_answer(model):
 
 @pytest.mark.parametrize(("requests", "usd"), [(8, "0.25"), (120, "20")])
 def test_requests_with_no_cap_share_the_money(model, store, monkeypatch, requests, usd):
-    from budget_otel import gate
-
     model.script, api, admit, tries = Reply(delay=0.4), Chat(model), gate.admit, []
     monkeypatch.setattr(gate, "admit", lambda *args: tries.append(None) or admit(*args))
 
@@ -180,17 +179,14 @@ def test_requests_with_no_cap_share_the_money(model, store, monkeypatch, request
 
 
 def test_a_request_that_has_waited_in_vain_is_told_that_the_budget_is_busy(model, monkeypatch):
-    from budget_otel.models import holder
-
     monkeypatch.setattr(holder, "MAX_STALL", 0.1)
     with Budget("q", output_tokens=1000).run(), ThreadPoolExecutor(1) as pool:
-        with pool.submit(Chat(model).ask, stream=True).result():
-            assert "is busy" in str(attempt(Chat(model).ask))
+        unread = pool.submit(Chat(model).ask, stream=True).result()
+        assert "is busy" in str(attempt(Chat(model).ask))
+        unread.close()
 
 
 def test_a_request_waits_for_as_long_as_the_provider_works_on_another(model, monkeypatch):
-    from budget_otel.models import holder
-
     monkeypatch.setattr(holder, "MAX_STALL", 0.1)
     model.script, api = Reply(delay=0.6), Chat(model)
     with Budget("q", output_tokens=1100).run() as run, ThreadPoolExecutor(2) as pool:

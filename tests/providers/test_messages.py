@@ -85,7 +85,7 @@ def test_counting_tokens_spends_nothing_and_carries_no_run_id(model, seen):
 
 def test_a_request_that_writes_the_cache_is_held_at_that_price(model, seen):
     setup(prices=PRICES)
-    text = {"type": "text", "text": "word " * 6000}
+    model.counts_tokens, text = False, {"type": "text", "text": "word " * 6000}
     with Budget("q", usd="0.02").run():
         assert attempt(Messages(model).ask, [{**text, "cache_control": {"type": "ephemeral"}}]).limit == "usd"
         Messages(model).ask([text])

@@ -97,7 +97,8 @@ def test_a_cap_is_lowered_and_only_a_truncated_reply_is_cut_short(api, model, mo
 
 
 def test_less_than_a_useful_reply_is_refused_unless_that_was_asked_for(api, model):
-    with Budget("q", output_tokens=255).run():
+    with Budget("q", output_tokens=1255).run():
+        record_usage(output_tokens=1000)
         assert attempt(api.ask).limit == "output_tokens"
         api.ask(cap=50)
     assert [request[api.cap] for request in model.requests] == [50]
@@ -239,11 +240,12 @@ def test_a_sync_request_on_an_event_loop_takes_what_is_free(api, model):
 
 
 def test_waiting_is_bounded(api, model, monkeypatch):
-    monkeypatch.setattr("budget_otel.models.holder.MAX_WAIT", 0.05)
-    model.script = Reply(delay=0.5)
+    monkeypatch.setattr("budget_otel.models.holder.MAX_STALL", 0.05)
     with Budget("q", output_tokens=1100).run(), ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda _: attempt(api.ask), range(2)))
-    assert sum(isinstance(result, BudgetExceeded) for result in results) == len(model.requests) == 1
+        unread = pool.submit(api.ask, stream=True).result()
+        assert "is busy" in str(attempt(api.ask))
+        unread.close()
+    assert len(model.requests) == 1
 
 
 @MODES

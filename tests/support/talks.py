@@ -140,7 +140,7 @@ _SAMPLES = {
     "prose": "The parcel left our depot on time, and the carrier expects to deliver it before the weekend. ",
     "code": "def total(rows):\n    return sum(row.price * row.count for row in rows if row.count > 0)\n\n",
     "json": '{"id": 48213, "sku": "KX-2290", "price": 19.95, "tags": ["new", "sale"], "stock": null}, ',
-    "russian": "Посылка покинула склад вовремя, и перевозчик доставит её до выходных. ",  # noqa: RUF001
+    "russian": "Посылка покинула склад вовремя, и перевозчик доставит её до выходных. ",
     "chinese": "包裹已按时离开仓库。承运人预计在周末之前送达。",
 }
 KINDS = list(_SAMPLES)

@@ -59,7 +59,7 @@ def test_an_exemplar_names_an_exported_span_for_a_shadow_refusal_too():
     with capture(tracer_provider=sampled_at(0)) as seen:
         run(3, Budget("trial", tool_calls=2, shadow=True))
     ids = seen.spans("execute_tool")[-1].context
-    assert exemplars(seen) == [{"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"}]
+    assert exemplars(seen) == [{"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"}] * 2
 
 
 @pytest.mark.parametrize("sampler", [ALWAYS_OFF, ParentBased(ALWAYS_OFF)])

@@ -80,7 +80,9 @@ def test_a_refusals_exemplar_names_its_span(seen):
     exemplars = [
         s.exemplar.labels for family in seen.registry.collect() for s in family.samples if s.exemplar
     ]
-    assert exemplars == [{"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"}]
+    assert (
+        exemplars == [{"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}"}] * 2
+    )  # And its cut's.
 
 
 def test_arguments_results_and_exception_text_are_recorded_nowhere(seen, caplog):
