@@ -20,6 +20,8 @@ from budget_otel.values.usage import ESTIMATED, Amounts
 
 #: Seconds for which a reply may go unread once its run has closed, before its hold is given back.
 ABANDONED_AFTER = 2.0
+#: Seconds for which a request with no reply yet is taken to be at work. The SDKs give up after as many.
+_LONGEST_SILENCE = 600
 
 _log = logging.getLogger("budget_otel")
 
@@ -54,14 +56,16 @@ class Charge:
         return bool(self._unsettled)
 
     def holds(self, amounts: Amounts) -> None:
-        self.held = amounts
+        self.held, self._held_at = amounts, monotonic()
         if amounts:
             _holding.add(self)
 
     def is_working(self) -> bool:
         """Whether it is waiting for the provider, or its reply has been read since this was last asked."""
         seen, self._seen = self._seen, self._progress()
-        return self._so_far is None or self._seen is None or self._seen != seen
+        if self._so_far is None:
+            return monotonic() < self._held_at + _LONGEST_SILENCE
+        return self._seen is None or self._seen != seen
 
     def outlast(self, so_far: Callable[[], Spend], progress: Callable[[], int | None] = int) -> None:
         """The usage may come after the run has closed. `so_far` then gives what to charge meanwhile.

@@ -13,6 +13,7 @@ SECTIONS = {
     "process": "process",
     "overshoot": "peers",
     "turns": "turns",
+    "endings": "peers",
     "adapters": "adapters",
     "frameworks": "adapters",
     "stores": "stores",

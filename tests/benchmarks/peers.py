@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -15,9 +16,11 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, ParentBased
 
 from budget_otel import Budget
-from examples.scripted_model import Reply, ScriptedModel
+from examples.scripted_model import ANSWER, Reply, ScriptedModel
 from tests.benchmarks.timing import loop
+from tests.benchmarks.turns import drawn
 from tests.support.clients import Chat, Messages
+from tests.support.talks import GREEDY, MessagesTalk
 
 MODEL, CAP, REQUESTS = "claude-sonnet-4-5", 0.10, 32
 #: $0.02 at $3 and $15 for a million tokens.
@@ -129,3 +132,66 @@ def overshoot():
         billed = sum(3 * reply.input_tokens + 15 * reply.output_tokens for reply in model.billed) / 1e6
         name, over = f"{package} {version(package)}{mode}", max(0, billed / CAP - 1)
         print(f"| {name} | {len(model.billed)} | ${billed:.2f} | {over:.0%} |", flush=True)
+
+
+def _checked_talk(server, system, result, before, after):
+    talk = MessagesTalk(server, system)
+    ask = talk.ask
+
+    def checked():
+        before()
+        reply = ask()
+        after(float(server.bills[-1]))
+        return reply
+
+    talk.ask = checked
+    return talk.converse(lambda: result)
+
+
+def agentguard_agent(server, system, result, usd):
+    guard = agentguard.BudgetGuard(max_cost_usd=float(usd))
+    return _checked_talk(server, system, result, guard.check, lambda cost: guard.consume(cost_usd=cost))
+
+
+def agentbudget_agent(server, system, result, usd):
+    with agentbudget.AgentBudget(float(usd), max_repeated_calls=10**9).session() as session:
+        return _checked_talk(server, system, result, int, lambda cost: session.track(None, cost=cost))
+
+
+def pydantic_ai_agent(server, system, result, usd):
+    from pydantic_ai import Agent, Tool, UsageLimits
+    from pydantic_ai.models.anthropic import AnthropicModel
+    from pydantic_ai.providers.anthropic import AnthropicProvider
+
+    model = AnthropicModel(
+        MODEL, provider=AnthropicProvider(anthropic_client=Messages(server, wrap=False).aio)
+    )
+    agent = Agent(
+        model,
+        instructions=system,
+        tools=[Tool(lambda: result, name="look")],
+        model_settings={"max_tokens": 4096},
+    )
+    return agent.run_sync("Where is my order?", usage_limits=UsageLimits(cost_limit=usd)).output
+
+
+def endings(each=12):
+    """The workloads of the first row of `turns`."""
+    print("| Limiter | Tool turns | Runs with an answer | Bills over the limit |\n|---|---|---|---|")
+    agents = {
+        "agentguard47": agentguard_agent,
+        "agentbudget": agentbudget_agent,
+        "pydantic-ai-slim": pydantic_ai_agent,
+    }
+    for package, agent in agents.items():
+        dice, turns, most, answers, over, errors = random.Random(7), 0, 0, 0, 0, set()
+        for _ in range(each):
+            system, result, usd, best = drawn("Messages", dice)
+            with ScriptedModel(GREEDY) as server:
+                try:
+                    answers += agent(server, system, result, usd) == ANSWER
+                except Exception as error:
+                    errors.add(type(error).__name__)
+            turns, most, over = turns + len(server.bills) - 1, most + best, over + (server.bill > usd)
+        ended = f"{answers} of {each} ({', '.join(errors)})"
+        print(f"| {package} {version(package)} | {turns} of {most} | {ended} | {over} of {each} |")

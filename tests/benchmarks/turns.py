@@ -16,6 +16,7 @@ from tests.support.talks import (
     GeminiTalk,
     MessagesTalk,
     ResponsesTalk,
+    RunnerTalk,
     text,
 )
 
@@ -26,6 +27,7 @@ WAYS = {
     "Messages, cached": (MessagesTalk, {"cache": True}, True),
     "Messages, cached, no counting": (MessagesTalk, {"cache": True}, False),
     "Messages, images": (MessagesTalk, {}, True),
+    "Messages, cached, in a thread": (RunnerTalk, {"cache": True}, True),
     "Responses": (ResponsesTalk, {}, True),
     "Responses, held by the provider": (ResponsesTalk, {"thread": True}, True),
     "Chat, no counting": (ChatTalk, {}, False),
@@ -35,22 +37,27 @@ WAYS = {
 _MOST = 16
 
 
-def workload(way, dice):
-    """Our turns, the best possible, and whether the run had an answer."""
-    kind, options, counts = WAYS[way]
+def drawn(way, dice):
+    """A system prompt, a tool's result, a limit, and the most turns that it can safely pay for."""
+    kind, options, _ = WAYS[way]
     script = dice.choice(KINDS)
     system, result = (
         text(dice.choice([4_000, 30_000, 90_000])),
         text(dice.choice([1_000, 6_000, 20_000]), script),
     )
     result = [{"type": "text", "text": result}, _IMAGE] if "images" in way else result
-    look = traced_budget(name="look")(lambda: result)
     with ScriptedModel([*[GREEDY] * _MOST, replace(GREEDY, tools=[])]) as free:
-        (talk := kind(free, system, **options)).converse(look)
+        (talk := kind(free, system, **options)).converse(lambda: result)
     cold = [(each.input_tokens * talk.cold + 256 * talk.rate) / 1e6 for each in free.billed]
     needs = [float(sum(free.bills[:n])) + cold[n] for n in range(_MOST + 1)]
     usd = Decimal(f"{dice.uniform(needs[2], needs[-1]):.4f}")
-    best = sum(need <= usd for need in needs) - 1
+    return system, result, usd, sum(need <= usd for need in needs) - 1
+
+
+def workload(way, dice):
+    """Our turns, the best possible, and whether the run had an answer."""
+    (kind, options, counts), (system, result, usd, best) = WAYS[way], drawn(way, dice)
+    look = traced_budget(name="look")(lambda: result)
     with ScriptedModel(GREEDY) as server, Budget("q", usd=usd).run() as run:
         server.counts_tokens = counts
         try:

@@ -146,6 +146,12 @@ def test_the_last_answer_is_accepted_with_its_signature(ask, model):
     assert "give your final answer" in json.dumps(model.requests[0])
 
 
+def test_a_request_near_its_limit_is_counted_by_its_own_client(ask, model):
+    with Budget("q", input_tokens=300).run():
+        assert ask() == ANSWER
+    assert (len(model.counted), model.rejected, model.others) == (1, [], [])
+
+
 def test_the_output_is_clamped(ask, model):
     model.script = Reply(output_tokens=4000)
     with Budget("q", output_tokens=700).run() as run:

@@ -58,6 +58,30 @@ class MessagesTalk(Talk):
         return self.user([{"type": "tool_result", "tool_use_id": call, "content": result}])
 
 
+class RunnerTalk(MessagesTalk):
+    """The SDK's own loop, which keeps the conversation in a thread."""
+
+    def converse(self, tool):
+        import anthropic
+
+        @anthropic.beta_tool
+        def look() -> str:
+            """Look it up."""
+            return tool()
+
+        with anthropic.Anthropic(base_url=self.server.url, api_key="test") as client:
+            request = {
+                "model": "claude-sonnet-4-5",
+                "max_tokens": 4096,
+                "system": self.system,
+                "tools": [look],
+            }
+            request |= {"cache_control": {"type": "ephemeral"}} if self.cache else {}
+            answer = client.beta.messages.tool_runner(**request, messages=self.history).until_done()
+        assert any("thread" in each for each in self.server.requests)
+        return answer.content[-1].text
+
+
 class ChatTalk(Talk):
     cold, rate = 2.5, 10
 
