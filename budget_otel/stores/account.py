@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from copy import copy
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -180,6 +181,11 @@ class Narrowed(Account):
     def __init__(self, whole: Account, limits: Amounts) -> None:
         for name, value in (("whole", whole), ("limits", limits), ("encoded", None)):
             object.__setattr__(self, name, value)
+
+    def __copy__(self) -> Account:
+        account = copy(self.whole)
+        account.limits, account.encoded = self.limits, None
+        return account
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.whole, name)
