@@ -168,7 +168,7 @@ class Attempt(Call):
         holder, ask = self._holder, self.ask
         last = self.request.last if ask.may_call_tools else None
         if last is not None:
-            self._outlook.ends()
+            self._outlook.is_last()
             if last.counter == "seconds" and last.account.deadline is not None and ask.can_clamp:
                 holder.lower(max(holder.useful, self._outlook.in_time(last.account)), last)
         enforcing = [account for account in self.accounts if not account.shadow]

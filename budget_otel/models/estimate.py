@@ -33,6 +33,22 @@ _SEALED = {"signature", "encrypted_content", "thoughtSignature", "thought_signat
 #: Some formats put an attachment under a key of its own, and give it no `type`.
 _ATTACHED = {"inlineData", "inline_data", "fileData", "file_data", "image", "document", "video", "audio"}
 _NOT_TEXT = _SEALED | _ATTACHED
+_FIELDS = {
+    *("role", "type", "content", "text", "parts", "id", "name", "input", "output", "arguments", "function"),
+    *("tool_use_id", "tool_call_id", "call_id", "tool_calls", "toolUse", "toolUseId", "toolResult"),
+    *(
+        "functionCall",
+        "functionResponse",
+        "args",
+        "response",
+        "status",
+        "model",
+        "messages",
+        "system",
+        "tools",
+    ),
+    *("description", "parameters", "properties", "cache_control", "cachePoint", "ttl", *_NOT_TEXT),
+}
 _MARKUP = {"text", "input_text", "message", "user", "ephemeral", "default", "5m", "1h"}
 _PAGE = re.compile(rb"/Type\s*/Page\b")
 
@@ -87,13 +103,14 @@ def input_of(body: Any, model: str = "") -> Input:
                 tokens += sum(sizes.values())
                 others += [hash(str(node[key])) for key in sorted(sizes) if sizes[key]]
                 nodes += [value for key, value in node.items() if not sizes.get(key)]
+                texts += [str(key) for key in node if key not in _FIELDS]
             else:
                 tokens += 2 + 2 * len(node)
                 nodes += node.values()
+                if not _FIELDS.issuperset(node):  # Any other key may be data, or the name of a parameter.
+                    texts += [str(key) for key in node if key not in _FIELDS]
             if isinstance(control := node.get("cache_control") or node.get("cachePoint"), dict):
                 cache = "1h" if control.get("ttl") == "1h" else cache or "5m"
-            if kind == "object" and isinstance(fields := node.get("properties"), dict):
-                texts += map(str, fields)
         elif isinstance(node, list | tuple):
             nodes += node
         elif isinstance(node, int | float):

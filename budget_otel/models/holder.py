@@ -13,7 +13,7 @@ from budget_otel.models.ask import USEFUL_REPLY, Ask
 from budget_otel.models.charge import Charge, is_any_working
 from budget_otel.models.sizes import Size
 from budget_otel.models.worst_case import HELD, WorstCase, is_free
-from budget_otel.runs.ending import Agent, Cause, set_aside
+from budget_otel.runs.ending import Agent, Answer, Cause, set_aside
 from budget_otel.runs.loops import Bell
 from budget_otel.stores.account import BUSY, Account, Denial, Hold, refuses
 from budget_otel.values.usage import Amounts
@@ -53,7 +53,9 @@ class Holder:
     def __init__(self, charge: Charge, ask: Ask, agent: Agent) -> None:
         self._unfinished = [each for each in _begun_here.get() if each.held]
         _begun_here.set((*self._unfinished, charge))
-        self._charge, self._ask, self._callers = charge, ask, agent.callers
+        self._charge, self._ask = charge, ask
+        self._aside: Sequence[Answer] = agent.callers
+        self._agent, self._spares_others = agent, True
         self._promised = agent.answer.reply if agent.answer else inf
         self._asked, self._highest = ask.reply_bounds()
         self.cap = self.useful = self._asked
@@ -110,10 +112,17 @@ class Holder:
         ahead = wait_until and self.worst and not self._unfinished and not self._ask.unseen
         if ahead and (account := lines.waiting_on(charge.accounts)):
             self._line = lines.join(account, bell)
+        in_order_until = (
+            monotonic() + wait_until
+        ) / 2  # After that, one that fits need not miss its deadline.
         try:
             while True:
-                while self._line and self._line.first is not bell and (left := wait_until - monotonic()) > 0:
+                while (
+                    self._line and self._line.first is not bell and (left := in_order_until - monotonic()) > 0
+                ):
                     yield Pause(bell, min(left, MAX_STALL))
+                if self._spares_others:
+                    self._aside = charge.run.ending.others_than(self._agent)
                 self._take_share()
                 hold = self._hold()
                 denials = gate.admit(charge.run, charge.accounts, amounts, None, hold, self._limits())
@@ -122,6 +131,8 @@ class Holder:
                     return denials
                 firm = [denial for denial in denials if denial.counter not in HELD]
                 if firm or self.worst is None or "usd" in amounts:
+                    if self._stop_sparing_others():
+                        continue
                     return firm or denials
                 room, tightest = self.worst.affordable(charge.accounts, self._out_of_reach)
                 if tightest and room < self.cap:
@@ -148,7 +159,7 @@ class Holder:
     def _limits(self) -> Mapping[Account, Amounts]:
         """Each account's limits for this request, where they are not its own."""
         accounts = self._charge.accounts
-        limits = gate.limits_beside(self._callers, accounts, (*HELD, "model_calls"))
+        limits = gate.limits_beside(self._aside, accounts, (*HELD, "model_calls"))
         if self.worst is not None and is_free(self._ask):
             for account in accounts:
                 limits[account] = {
@@ -169,12 +180,21 @@ class Holder:
         elif self._any_tier and not self.standard_tier and cause.counter == "usd":
             self.standard_tier = True
             self._reprice()
-        elif not self._trim(cause):
+        elif not (self._trim(cause) or self._stop_sparing_others()):
             yield from self.count()  # So that the error names the true need.
             assert self.worst is not None
             needed = self.worst.amounts(self.least)[cause.counter] + self._out_of_reach(*cause)
             return tightest._replace(needed=int(tightest.used) + needed)
         return None
+
+    def _stop_sparing_others(self) -> bool:
+        """A new agent must leave those beside it their answers. Any other request does only if it can."""
+        agent = self._agent
+        is_new = agent.answer is None and (agent.callers or self._ask.has_tools)
+        if is_new or not self._spares_others or len(self._aside) == len(agent.callers):
+            return False
+        self._spares_others, self._aside = False, agent.callers
+        return True
 
     def _room_for(self, size: Size) -> float:
         return self.price(size).affordable(self._charge.accounts, self._out_of_reach)[0]
@@ -229,9 +249,9 @@ class Holder:
         return None
 
     def _out_of_reach(self, account: Account, counter: str) -> int:
-        """The callers' answers, and the holds that it would be a deadlock to wait for."""
+        """The answers in reserve, and the holds that it would be a deadlock to wait for."""
         held = sum(each.held.get(counter, 0) for each in self._unfinished if account in each.accounts)
-        return held + set_aside(self._callers, account, counter)
+        return held + set_aside(self._aside, account, counter)
 
     def _not_free(self, account: Account, counter: str) -> int:
-        return account.tally.held.get(counter, 0) + set_aside(self._callers, account, counter)
+        return account.tally.held.get(counter, 0) + set_aside(self._aside, account, counter)

@@ -64,6 +64,12 @@ class Outlook:
         left = account.deadline - time_aside(agent.callers, account) - monotonic() - _SLACK
         return left * agent.slowest_output / agent.slowest_reply if agent.slowest_reply else float("inf")
 
+    def is_last(self) -> None:
+        """Until the reply is in, agents beside this one must still count on its cost."""
+        useful = self.holder.useful
+        cost = self.holder.price(self._ask.input).amounts(useful)
+        self._run.ending.reserve(self.agent, Answer(self._accounts, cost, 0, useful))
+
     def ends(self) -> None:
         if self._ask.has_tools:
             self._run.ending.reserve(self.agent, None)
@@ -78,7 +84,8 @@ class Outlook:
             agent.slowest_reply, agent.slowest_output = seconds, spend.output
         size = self._ask.input.counted(spend.input)
         answer = Answer(self._accounts, self._answer(size, spend.output), self._seconds(), self.holder.useful)
-        self._run.ending.reserve(agent, None if was_last or spend.calls_tools is False else answer)
+        goes_on = self._ask.may_call_tools and not was_last and spend.calls_tools is not False
+        self._run.ending.reserve(agent, answer if goes_on else None)
 
     def review(self, spend: Spend) -> Iterator[tuple[Cause, str]]:
         """Note the limits that the request needed. Yields how each shadow budget would have cut it."""
@@ -86,7 +93,7 @@ class Outlook:
         size = ask.input.counted(spend.input) if ask.countable and ask.input.guessed else ask.input
         worst = self.holder.price(size)
         stages = {
-            "trimmed" if ask.longest_result() else "refused": self._needs(worst.amounts(useful)),
+            "refused": self._needs(worst.amounts(useful)),
             "last_answer": self._needs(self._to_go_on(size), turn=True) if ask.may_call_tools else {},
             "truncated": self._needs(worst.amounts(min(spend.output // ask.replies + 1, self.holder.cap))),
         }
@@ -97,7 +104,7 @@ class Outlook:
             for cause in self._exceeded(needs):
                 if cause.account.shadow and cause.account not in cut:
                     cut.add(cause.account)
-                    yield cause, reason
+                    yield cause, "trimmed" if reason == "refused" and ask.longest_result() else reason
 
     def _needs(self, amounts: Amounts, *, turn: bool = False) -> dict[Cause, float]:
         """The limits under which these amounts fit. A further `turn` must leave every agent its answer."""

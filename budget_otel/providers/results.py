@@ -28,7 +28,7 @@ class Results(NamedTuple):
         return self._changed(turns, shorten)
 
     def _changed(self, turns: Sequence[Any], change: Callable[[Any], Any]) -> list[Any]:
-        """Earlier results stay: the model's thinking since then is bound to them, and they may be cached."""
+        """Earlier results stay, and so do any that the model's thinking since then is bound to."""
         found = 0
 
         def visit(node: Any, depth: int) -> Any:
@@ -46,9 +46,7 @@ class Results(NamedTuple):
         for place in reversed(range(len(turns))):
             before = found
             changed[place] = visit(turns[place], 4)
-            if found == before and not (
-                isinstance(turns[place], dict) and turns[place].get("role") == "user"
-            ):
+            if found == before and (found or "signature'" in str(turns[place]).lower()):
                 break
         return changed
 

@@ -1,12 +1,14 @@
 """Nearly all of a budget can be spent, and the run ends with an answer and a reason."""
 
 import asyncio
+import contextvars
 import json
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -30,8 +32,8 @@ def cuts(run):
     return [(cut.budget, cut.limit, cut.reason) for cut in run.cuts]
 
 
-@pytest.mark.parametrize("way", [way for way, (*_, counts) in WAYS.items() if counts])
-def test_an_agent_gets_all_but_one_of_the_turns_that_can_be_paid_for(way):
+@pytest.mark.parametrize("way", [way for way, (*_, counts) in WAYS.items() if counts and "thread" not in way])
+def test_where_input_can_be_counted_an_agent_gets_all_but_one_of_the_turns_that_can_be_paid_for(way):
     ours, best, answered = workload(way, random.Random(way))
     assert answered
     assert ours >= best - 1 - 3 * (way == "Gemini")  # Its reserve is for reasoning too.
@@ -264,3 +266,42 @@ def test_what_is_available_is_the_least_that_any_run_has_left(store):
         with Budget("q", usd=2, tool_calls=3).run() as run:
             left = run.available
     assert (left.usd, left.tool_calls, left.tokens) == (Decimal("0.25"), 3, None)
+
+
+def test_data_in_keys_is_counted(model):
+    model.script, listing = GREEDY, {f"src/module_{n}/some_long_file_name_{n}.py": None for n in range(3_000)}
+    with Budget("q", input_tokens=20_000).run() as run:
+        assert GeminiTalk(model).converse(look(listing)) == ANSWER
+    assert run.used.input_tokens <= 20_000
+
+
+def test_a_sub_agent_cannot_spend_the_answer_of_one_beside_it(model):
+    model.script, answers = GREEDY, []
+
+    @traced_budget(name="look")
+    def parents_tool():
+        start = partial(
+            contextvars.copy_context().run, attempt, traced_budget(name="b")(MessagesTalk(model).ask)
+        )
+        meanwhile = traced_budget(name="look")(lambda: answers.append(start()) or "ok")
+        answers.append(traced_budget(name="a")(MessagesTalk(model).converse)(meanwhile))
+        return "ok"
+
+    with Budget("q", model_calls=4).run():
+        assert MessagesTalk(model).converse(parents_tool) == ANSWER
+    assert (type(answers[0]).__name__, answers[1]) == ("BudgetExceeded", ANSWER)
+
+
+def test_an_extraction_keeps_nothing_in_reserve(model):
+    model.script, api = GREEDY, Messages(model)
+    with Budget("q", usd="0.02").run() as run:
+        api.ask(model="claude-sonnet-4-5", tools=["look"], tool_choice=api.forcing("look"))
+        assert look(usd=run.available.usd)() == "ok"
+
+
+def test_a_conversation_goes_on_after_a_result_was_cut(model):
+    model.script, talk = GREEDY, MessagesTalk(model)
+    for _ in range(2):
+        with Budget("q", tokens=30_000).run():
+            assert talk.converse(look(text(600_000))) == ANSWER
+        talk.history.append(talk.user("Thanks."))
