@@ -54,11 +54,17 @@ _PAGE = re.compile(rb"/Type\s*/Page\b")
 
 
 class Input(NamedTuple):
-    tokens: int
+    #: The tokens of all but its text. The text is weighed only if it is new.
+    other_tokens: int
+    texts: list[str]
     #: The dearest cache write that the request asks for: "", "5m" or "1h".
     cache: str = ""
     #: The same for the same content, wherever its cache marks are, and as a string or as a block of text.
     digest: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.other_tokens + text_tokens(" ".join(self.texts))
 
 
 def text_tokens(text: str) -> int:
@@ -119,7 +125,7 @@ def input_of(body: Any, model: str = "") -> Input:
         if count > _MAX_NODES:  # A wrapped function's arguments may contain themselves.
             break
     digest = hash((*[each for each in texts if each not in _MARKUP], *others))
-    return Input(tokens + text_tokens(" ".join(texts)), cache, digest)
+    return Input(tokens, texts, cache, digest)
 
 
 def _opaque(key: str, value: Any, model: str) -> int:

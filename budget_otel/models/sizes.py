@@ -51,14 +51,14 @@ _known: Recent[int | str, Known] = Recent(_MAX_CONVERSATIONS)
 def measure(parts: Sequence[Any], model: Model, continues: str | None, preamble: int) -> Size:
     """`parts` has the request's settings and then each turn. `preamble` is what the provider adds to them."""
     inputs = [estimate.input_of(part, model.name) for part in parts]
-    digest, known, guessed = hash((model, continues)), Known(0), preamble
-    for place, each in enumerate(inputs):
-        digest, guessed = hash((digest, each.digest)), guessed + each.tokens
+    digest, known, first_new = hash((model, continues)), recall(continues) if continues else Known(0), 0
+    if continues and known.settings == inputs[0].digest:
+        first_new = 1
+    for place, each in enumerate(inputs, 1):
+        digest = hash((digest, each.digest))
         if found := _known.get(digest):
-            known, guessed = found, 0
-        elif continues and place == 0:
-            known = recall(continues)
-            guessed = 0 if known.settings == each.digest else each.tokens
+            known, first_new = found, place
+    guessed = sum(each.tokens for each in inputs[first_new:]) + (0 if known.tokens else preamble)
     caches = {each.cache for each in inputs}
     return Size(
         known.tokens + guessed + MARGIN * bool(known.tokens and preamble),
