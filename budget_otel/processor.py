@@ -29,9 +29,12 @@ class Watching(SpanProcessor):
     _charge_tool_spans = False
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
+        is_ours = (scope := span.instrumentation_scope) is not None and scope.name == SCOPE
+        if is_ours and parent_context is not None and RUN in parent_context:
+            return
         context = completed(parent_context)
         if RUN in context:
-            if (scope := span.instrumentation_scope) is None or scope.name != SCOPE:
+            if not is_ours:
                 self._bind(span, context)
         elif context and get_baggage(MEMBER, context) is not None:
             self._bind(span, context)

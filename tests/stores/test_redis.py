@@ -120,16 +120,24 @@ def test_the_documented_acl_is_enough(redis_server, seen, model, caplog):
         assert admitted(tool(), 2) == 1
         Chat(model).ask()
         store = settings.store()
-        assert (store.lookup(run.id).age >= 0, store.lookup("f" * 32), store.was_wiped()) == (
-            True,
-            None,
-            True,
-        )
+        assert (store.lookup(run.id).age >= 0, store.lookup("f" * 32)) == (True, None)
+        store.was_wiped()  # For its command. The thread that renews leases may have had the answer first.
     daily.reset("a")
     assert (
         redis_server.client.acl_log(),
         [each for each in caplog.records if each.levelno >= logging.ERROR],
     ) == ([], [])
+
+
+def test_the_documented_acl_is_enough_for_a_cluster(cluster):
+    page = (ROOT / "docs/stores.md").read_text()
+    rules = re.findall(r"^ACL SETUSER (.*)$", page, re.MULTILINE) + re.findall(
+        "In a cluster add `(.*)`", page
+    )
+    for node in cluster:
+        _raw(node, "ACL", "SETUSER", *" ".join(rules).split())
+    setup(store=cluster[1].url.replace("//", "//budget:secret@"))
+    assert call() == "ok"
 
 
 def test_connections_are_bounded_once_their_threads_have_gone(redis_server, seen):
